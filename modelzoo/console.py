@@ -1,0 +1,85 @@
+"""What commands print: log lines, progress, and errors with their exit status."""
+
+import errno
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from modelzoo.errors import ModelZooError
+
+log = logging.getLogger("modelzoo")
+
+SECONDS_BETWEEN_PROGRESS_LINES = 10
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # The stream is looked up each time, so that a live bar can keep itself below the lines.
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stdout, flush=True)
+
+
+_console = _Console(logging.INFO)
+log.addHandler(_console)
+log.setLevel(logging.DEBUG)
+log.propagate = False
+
+
+def set_level(level: str) -> None:
+    _console.setLevel(level.upper())
+
+
+@contextmanager
+def progress(title: str, total: int | None, done: int = 0, *, lines: bool = False) -> Iterator[Callable[..., None]]:
+    """Yield `update(done, note="")`. A terminal gets a live bar; with `lines`, a pipe gets a line now and then."""
+    if _console.level > logging.INFO or not sys.stdout.isatty():
+        last = time.monotonic()
+
+        def report(done: int, note: str = "") -> None:
+            nonlocal last
+            if lines and time.monotonic() - last > SECONDS_BETWEEN_PROGRESS_LINES:
+                last = time.monotonic()
+                log.info("%s: %s %s", title, f"{done / total:.0%}" if total else f"{done:,}", note)
+
+        yield report
+        return
+
+    from rich import progress as bars
+
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeRemainingColumn(),
+        bars.TextColumn("{task.fields[note]}", markup=False),
+    )
+    with bars.Progress(*columns, transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task(title, total=total, completed=done, note="")
+        yield lambda done, note="": bar.update(task, completed=done, note=note)
+
+
+@contextmanager
+def command() -> Iterator[None]:
+    """Wrap an entry point: our errors become a message and an exit status; any other keeps its traceback."""
+    try:
+        yield
+    except ModelZooError as error:
+        if _console.level <= logging.DEBUG:
+            sys.excepthook(type(error), error, error.__traceback__)
+        else:
+            print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(error.exit_status) from None
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise SystemExit(130) from None
+    except BrokenPipeError:  # the reader of our output, such as `head`, has left
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(1) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        print(f"Error: {error.strerror}. Free some disk space; the same command then carries on.", file=sys.stderr)
+        raise SystemExit(1) from None

@@ -1,0 +1,121 @@
+"""What capture changes in torch while it traces, to see things that never reach the dispatcher as one op."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from modelzoo.device.emulator.recorder import HOST_READ_FIX, Recorder
+from modelzoo.device.kernels.attention import FusedAttention
+from modelzoo.device.kernels.registry import kernel
+
+_STATE_BYTES = len(torch.get_rng_state())
+
+
+# Activation checkpointing rewinds the generator. Left out of the graph, that gives silently wrong gradients.
+@kernel(lambda anchor: anchor.new_empty(_STATE_BYTES, dtype=torch.uint8))
+def get_random_state(anchor: Tensor) -> Tensor:
+    return torch.default_generator.get_state()
+
+
+@kernel(lambda state: state.new_empty(0))
+def set_random_state(state: Tensor) -> Tensor:
+    torch.default_generator.set_state(state)
+    return state.new_empty(0)
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+    leading = torch.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+
+    def four_axes(x: Tensor) -> Tensor:
+        x = x.expand(*leading, *x.shape[-2:]) if x.shape[:-2] != leading else x
+        return x if x.dim() == 4 else x.reshape(-1, 1, *x.shape[-2:])
+
+    if attn_mask is not None:
+        if attn_mask.dtype == torch.bool:
+            attn_mask = q.new_zeros(attn_mask.shape).masked_fill(~attn_mask, -math.inf)
+        attn_mask = attn_mask[(None,) * (4 - attn_mask.dim())] if len(leading) == 2 else four_axes(attn_mask)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    out = FusedAttention.apply(four_axes(q), four_axes(k), four_axes(v), attn_mask, dropout_p, is_causal, scale)
+    return out if len(leading) == 2 else out.reshape(*leading, *out.shape[-2:])
+
+
+def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
+    return torch.native_dropout(x, p, train)[0] if train and p else x
+
+
+class _HostReads(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name != "__get__":  # a weight may also be reached through a list or a closure
+            args, kwargs = tree_map_only(nn.Parameter, self.recorder.known, (args, kwargs))
+        for argument in (*args, *(kwargs or {}).values()):
+            if isinstance(argument, int | float) and hasattr(argument, "on_use"):  # a Python counter under watch
+                argument.on_use()
+        if args and isinstance(tensor := args[0], FakeTensor) and tensor.constant is None:
+            if name in ("__repr__", "__str__", "__format__"):
+                return self.printed()
+            if name in ("numpy", "__array__", "tolist"):
+                return self.read(tensor, name)
+        return func(*args, **(kwargs or {}))
+
+    def printed(self) -> str:
+        fix = "Remove it, or print from the host with on_host(print, tensor)."
+        self.recorder.report("print-tensor", "The step prints a tensor, whose value is not known until it runs.", fix)
+        return "<tensor>"
+
+    def read(self, tensor: Tensor, how: str) -> Any:
+        self.recorder.report("host-read", f"The step copies a tensor to Python with {how}().", HOST_READ_FIX)
+        ones = np.ones(tuple(tensor.shape), np.float32 if tensor.is_floating_point() else np.int64)
+        return ones.tolist() if how == "tolist" else ones
+
+
+@contextmanager
+def tracing(recorder: Recorder, model: nn.Module) -> Iterator[None]:
+    paths = {id(module): path for path, module in model.named_modules()}
+    reads = _HostReads(recorder)
+
+    def enter(module: nn.Module, args: Any) -> None:
+        recorder.modules.append(paths.get(id(module), recorder.modules[-1] if recorder.modules else ""))
+
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
+        recorder.modules.pop()
+
+    with ExitStack() as stack:
+        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
+        stack.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))
+        # Attention and dropout stay single nodes, however torch would decompose them on this host.
+        library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
+        library.impl("dropout", _dropout, "AutogradCPU")
+        stack.enter_context(mock.patch("torch.backends.mha._is_fastpath_enabled", False))
+        stack.enter_context(mock.patch("torch.get_rng_state", lambda: get_random_state(torch.empty(0))))
+        stack.enter_context(mock.patch("torch.set_rng_state", set_random_state))
+        stack.enter_context(mock.patch.object(FakeTensor, "tolist", lambda tensor: reads.read(tensor, "tolist")))
+        for mode in (recorder.fake_mode, recorder, reads):
+            stack.enter_context(mode)
+        yield

@@ -1,0 +1,177 @@
+"""The dispatch mode that turns the ops run on fake tensors into graph nodes."""
+
+import contextlib
+import random
+import sys
+from collections import Counter
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+from torch._subclasses import fake_tensor as fake
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import modelzoo
+from modelzoo.device.emulator.arguments import encode, torch_name
+from modelzoo.device.emulator.findings import Finding
+from modelzoo.device.emulator.graph import Graph, Node, Source, Value
+
+aten = torch.ops.aten
+
+_PACKAGE = Path(modelzoo.__file__).parent
+# Frames in these folders are never "the user's line". Our reference models are not among them.
+_LIBRARIES = tuple(
+    f"{folder}/"
+    for base in (Path(torch.__file__).parent, Path(numpy.__file__).parent, _PACKAGE / "device", _PACKAGE / "common")
+    for folder in (base, base.resolve())
+) + (contextlib.__file__, random.__file__, "<frozen")
+GUESSES_PER_LINE = 3  # then the answer alternates, which ends a `while` on a tensor
+
+HOST_READ_FIX = (
+    "Keep it a tensor (torch.where for a branch), or pass it out of the step with summarize_scalar or on_host."
+)
+DYNAMIC_SHAPE_FIX = "Keep the full shape and weight by the mask instead: (x * mask).sum() / mask.sum()."
+
+
+def is_users(file: str) -> bool:
+    return not file.startswith(_LIBRARIES)
+
+
+class Recorder(TorchDispatchMode):
+    """`guess` is the answer given to code that asks for a tensor's truth, which a static graph cannot know."""
+
+    def __init__(self, guess: bool) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self.findings: list[Finding] = []
+        self.constants: dict[str, Tensor] = {}
+        self.modules: list[str] = []  # the modules being run, outermost first
+        self.backward = False
+        self.guessed: Counter[Source] = Counter()
+        self.fake_mode = fake.FakeTensorMode(allow_non_fake_inputs=True)
+        self._guess = guess
+        self._values: dict[int, int] = {}
+        self._storages: dict[int, int] = {}
+        self._stand_ins: dict[int, Tensor] = {}
+        self._alive: list[Tensor] = []  # so that no id is reused
+        self._forward_sources: dict[int, Source] = {}
+        self._outside = sys._getframe(1)
+
+    def add(self, tensor: Tensor) -> int:
+        storage = self._storages.setdefault(tensor.untyped_storage()._cdata, len(self._storages))
+        self.graph.values.append(Value(tuple(tensor.shape), torch_name(tensor.dtype), tensor.stride(), storage))
+        self._alive.append(tensor)
+        self._values[id(tensor)] = len(self.graph.values) - 1
+        return self._values[id(tensor)]
+
+    def value_of(self, tensor: Tensor) -> int:
+        return self._values[id(self.as_fake(tensor))]
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """A fake CPU tensor for a real or meta one. Meta tensors themselves would take other paths through torch."""
+        if id(tensor) not in self._stand_ins:
+            with torch.utils._python_dispatch._disable_current_modes(), self.fake_mode:
+                made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+                if isinstance(tensor, torch.nn.Parameter):
+                    made = torch.nn.Parameter(made, tensor.requires_grad)
+            self._stand_ins[id(tensor)] = made
+            self._alive.append(tensor)
+            self.add(made)
+        return self._stand_ins[id(tensor)]
+
+    def known(self, tensor: Tensor) -> Tensor:
+        return self._stand_ins.get(id(tensor), tensor)
+
+    def as_fake(self, tensor: Tensor) -> Tensor:
+        """A real tensor that the step reaches some other way, such as a global, becomes a constant."""
+        if isinstance(tensor, fake.FakeTensor):
+            return tensor
+        if id(tensor) not in self._stand_ins:
+            name = f"<constant {len(self.constants)}>"
+            self.constants[name] = tensor
+            self.graph.state[name] = self._values[id(self.stand_in(tensor))]
+        return self._stand_ins[id(tensor)]
+
+    def source(self) -> Source:
+        """The innermost line outside the libraries; in the backward pass, that of the op being differentiated."""
+        if self.backward and (node := torch._C._current_autograd_node()) is not None and not self.modules:
+            return self._forward_sources.get(node._sequence_nr(), Source())
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self._outside:
+            if source := self.source_of(frame):
+                return source
+            frame = frame.f_back
+        return Source(self.modules[-1] if self.modules else "")
+
+    def source_of(self, frame: FrameType) -> Source | None:
+        file = frame.f_code.co_filename
+        return Source(self.modules[-1] if self.modules else "", file, frame.f_lineno) if is_users(file) else None
+
+    def report(self, code: str, message: str, fix: str) -> None:
+        self.findings.append(Finding.at(self.source(), code, message, fix))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)
+        if func is aten.lift_fresh.default:
+            return self._literal(args[0])
+        first = args[0] if args else None
+        args, kwargs = tree_map_only(Tensor, self.as_fake, (args, kwargs))
+        try:
+            result = func(*args, **kwargs)
+        except fake.DataDependentOutputException:
+            return self._guess_scalar(func, args)
+        except fake.DynamicOutputShapeException:
+            return self._guess_shape(func, args, kwargs)
+
+        outputs = tree_leaves(result)
+        if func is aten.detach.default:
+            self._values[id(result)] = self.value_of(args[0])
+            self._alive.append(result)
+        elif result is None or any(isinstance(output, Tensor) for output in outputs):
+            self._record(func, args, kwargs, outputs)
+        return first if args and result is args[0] else result
+
+    def _record(self, func: Any, args: Any, kwargs: dict[str, Any], outputs: list[Any]) -> None:
+        source = self.source()
+        if not self.backward:
+            self._forward_sources.setdefault(torch.autograd._get_sequence_nr() - 1, source)
+        plain_args = encode(args, self.value_of)
+        plain_kwargs = {name: encode(argument, self.value_of) for name, argument in kwargs.items()}
+        results = [self.add(output) if isinstance(output, Tensor) else None for output in outputs]
+        self.graph.nodes.append(Node(str(func), plain_args, plain_kwargs, results, self.backward, source))
+
+    def _literal(self, tensor: Tensor) -> Tensor:
+        """`torch.tensor(...)` inside the step. The node copies it, since the step may write to the result."""
+        self.as_fake(tensor)
+        result = aten.lift_fresh.default(tensor)  # the fake remembers a small value, so `.item()` on it works
+        self._record(aten.clone.default, (tensor,), {}, [result])
+        return result
+
+    def _guess_scalar(self, func: Any, args: Any) -> Any:
+        truth = func is not aten._local_scalar_dense.default or args[0].dtype == torch.bool
+        what = "branches on" if truth else "reads"
+        self.report("host-read", f"The step {what} a tensor's value, which is not known until it runs.", HOST_READ_FIX)
+        if not truth:
+            return 1.0 if args[0].is_floating_point() else 1
+        source = self.source()
+        self.guessed[source] += 1
+        return self._guess ^ (self.guessed[source] > GUESSES_PER_LINE and self.guessed[source] % 2 == 0)
+
+    def _guess_shape(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = "Indexing with a mask" if func is aten.index.Tensor else func.__name__.split(".")[0].strip("_2")
+        self.report("dynamic-shape", f"{name} gives a shape that depends on the data.", DYNAMIC_SHAPE_FIX)
+        # Run it for real on ones, where a mask selects everything, to learn a shape to go on with.
+        with torch.utils._python_dispatch._disable_current_modes():
+            args, kwargs = tree_map_only(Tensor, _placeholder, (args, kwargs))
+            result = func(*args, **kwargs)
+        return tree_map_only(Tensor, self.stand_in, result)
+
+
+def _placeholder(tensor: Tensor) -> Tensor:
+    return torch.ones((), dtype=tensor.dtype).expand(tensor.shape)

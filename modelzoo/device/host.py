@@ -1,0 +1,48 @@
+"""The one way for values to leave a step: a call that the host makes when they are ready."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+
+class HostCall(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+_deferred: ContextVar[list[HostCall] | None] = ContextVar("deferred", default=None)
+
+
+def on_host(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Call `function` with the real values of the tensors in `args` and `kwargs`, once per step.
+
+    The CPU and GPU call it at once; the emulator calls it after the graph has run. Inside it, reading or printing
+    a tensor is allowed on every device.
+    """
+    calls = _deferred.get()
+    args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+    if calls is None:
+        function(*args, **kwargs)
+    else:
+        # A copy, since the rest of the step may write to the original.
+        calls.append(HostCall(function, *tree_map_only(Tensor, Tensor.clone, (args, kwargs))))
+
+
+@contextmanager
+def deferred_host_calls() -> Iterator[list[HostCall]]:
+    calls: list[HostCall] = []
+    token = _deferred.set(calls)
+    try:
+        yield calls
+    finally:
+        _deferred.reset(token)
+
+
+def discarding_host_calls(discard: bool) -> AbstractContextManager[Any]:
+    """For a step that runs only to keep in time with other ranks: its metrics and summaries must not count."""
+    return deferred_host_calls() if discard else nullcontext()

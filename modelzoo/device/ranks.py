@@ -1,0 +1,25 @@
+"""The processes that share a run. This base class is a run with one."""
+
+from torch import Tensor
+
+
+class Ranks:
+    rank = 0
+    size = 1
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process logs and writes files."""
+        return self.rank == 0
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def gather(self, data: bytes) -> list[bytes]:
+        return [data]
+
+    def share(self, rows: int) -> slice:
+        """This rank's rows of a global batch; it may have none."""
+        each, extra = divmod(rows, self.size)
+        start = self.rank * each + min(self.rank, extra)
+        return slice(start, start + each + (self.rank < extra))
