@@ -1,0 +1,1 @@
+"""The PyTorch building blocks: layers, optimizers, schedulers, metrics and summaries."""

@@ -1,0 +1,40 @@
+"""Drop-in replacements for torch's transformer layers, and the other parts that the reference models are built from."""
+
+from modelzoo.common.pytorch.layers.activations import get_activation
+from modelzoo.common.pytorch.layers.attention import MultiheadAttention
+from modelzoo.common.pytorch.layers.blocks import TransformerDecoderLayer, TransformerEncoderLayer
+from modelzoo.common.pytorch.layers.cache import KVCache
+from modelzoo.common.pytorch.layers.dropout import Dropout
+from modelzoo.common.pytorch.layers.embedding import EmbeddingLayer
+from modelzoo.common.pytorch.layers.feed_forward import FeedForwardNetwork
+from modelzoo.common.pytorch.layers.initializers import Initializer, create_initializer
+from modelzoo.common.pytorch.layers.norms import BiaslessLayerNorm, RMSNorm
+from modelzoo.common.pytorch.layers.positions import (
+    AlibiPositionEmbeddingLayer,
+    RelativePositionEmbeddingLayer,
+    RotaryPositionEmbeddingHelper,
+)
+from modelzoo.common.pytorch.layers.stacks import Transformer, TransformerDecoder, TransformerEncoder
+from modelzoo.device.kernels import linear_cross_entropy
+
+__all__ = [
+    "AlibiPositionEmbeddingLayer",
+    "BiaslessLayerNorm",
+    "Dropout",
+    "EmbeddingLayer",
+    "FeedForwardNetwork",
+    "Initializer",
+    "KVCache",
+    "MultiheadAttention",
+    "RMSNorm",
+    "RelativePositionEmbeddingLayer",
+    "RotaryPositionEmbeddingHelper",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+    "create_initializer",
+    "get_activation",
+    "linear_cross_entropy",
+]
