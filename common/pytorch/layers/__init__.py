@@ -8,7 +8,7 @@ from modelzoo.common.pytorch.layers.dropout import Dropout
 from modelzoo.common.pytorch.layers.embedding import EmbeddingLayer
 from modelzoo.common.pytorch.layers.feed_forward import FeedForwardNetwork
 from modelzoo.common.pytorch.layers.initializers import Initializer, create_initializer
-from modelzoo.common.pytorch.layers.norms import BiaslessLayerNorm, RMSNorm
+from modelzoo.common.pytorch.layers.norms import BiaslessLayerNorm, RMSNorm, create_norm
 from modelzoo.common.pytorch.layers.positions import (
     AlibiPositionEmbeddingLayer,
     RelativePositionEmbeddingLayer,
@@ -35,6 +35,7 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "create_initializer",
+    "create_norm",
     "get_activation",
     "linear_cross_entropy",
 ]

@@ -52,7 +52,9 @@ class FeedForwardNetwork(nn.Module):
         self.input_unit = input_unit
         self.stages = nn.Sequential()
         for index, inputs in enumerate([input_unit, *layers_units][:depth]):
-            stage = _Stage(inputs, layers_units[index], activations[index], rates[index] or 0, bias=use_bias, device=device)
+            stage = _Stage(
+                inputs, layers_units[index], activations[index], rates[index] or 0, bias=use_bias, device=device
+            )
             last = output_layer_initializer if index == depth - 1 else None
             for linear in filter(None, (stage.linear, stage.gate)):
                 initialize(linear.weight, last or kernel_initializer)

@@ -44,7 +44,9 @@ class AccuracyMetric(_Mean):
     ) -> DeviceOutputs:
         check_predictions(labels, predictions, weights)
         right = labels == predictions
-        return DeviceOutputs((right.sum(), right.numel()) if weights is None else (_sum(right * weights), _sum(weights)))
+        return DeviceOutputs(
+            (right.sum(), right.numel()) if weights is None else (_sum(right * weights), _sum(weights))
+        )
 
     def compute(self) -> float:
         return float(self._mean())

@@ -22,7 +22,9 @@ FILE_DEFAULTS: dict[str, dict[str, Any]] = {name: {"eps": 1e-6} for name in ("Ad
 FILE_DEFAULTS["AdamW"] = {"eps": 1e-6, "weight_decay": 0.0}
 _CHOSEN_HERE = ("self", "params", "lr", "foreach", "fused", "capturable", "differentiable", "args", "kwargs")
 
-SCHEDULES: dict[str, Any] = {name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__ if name != "LRScheduler"}
+SCHEDULES: dict[str, Any] = {
+    name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__ if name != "LRScheduler"
+}
 # Older spellings, each used only where the schedule has the new name and lacks the old one.
 _SYNONYMS = {
     "total_iters": ("steps", "decay_steps"),
@@ -167,7 +169,11 @@ def _number(value: Any) -> float | None:
 
 
 def _read_stages(specs: list[Any], path: KeyPath, problems: Problems) -> LRScheduler | None:
-    joins = {str(spec["main_scheduler"]).lower().removesuffix("lr") for spec in specs if isinstance(spec, dict) and "main_scheduler" in spec}
+    joins = {
+        str(spec["main_scheduler"]).lower().removesuffix("lr")
+        for spec in specs
+        if isinstance(spec, dict) and "main_scheduler" in spec
+    }
     if joins not in (set(), {"chained"}, {"sequential"}):
         raise ValueError(f"main_scheduler: expected either chained or sequential, got {', '.join(sorted(joins))}")
     stages = _read_each(specs, path, problems)
@@ -185,7 +191,9 @@ def _lengths(specs: list[Any]) -> list[int]:
     """The milestones of stages in turn. Any stage may state its length, whether or not its formula needs one."""
     milestones = [0]
     for number, spec in enumerate(specs[:-1], 1):
-        lengths = [spec[key] for key in ("total_iters", *_SYNONYMS["total_iters"]) if isinstance(spec, dict) and key in spec]
+        lengths = [
+            spec[key] for key in ("total_iters", *_SYNONYMS["total_iters"]) if isinstance(spec, dict) and key in spec
+        ]
         if not lengths or not _number(lengths[0]):
             raise ValueError(f"every stage but the last needs total_iters, and stage {number} has none")
         milestones.append(milestones[-1] + int(float(lengths[0])))
@@ -205,7 +213,9 @@ def _read_named(spec: dict[str, Any], path: KeyPath, problems: Problems) -> LRSc
         if field.name not in ("optimizer", "schedulers", "scheduler", "lr_lambda")
     }
     for new, olds in _SYNONYMS.items():
-        for old in [old for old in olds if old in spec and old not in fields and (new in fields or new == "total_iters")]:
+        for old in [
+            old for old in olds if old in spec and old not in fields and (new in fields or new == "total_iters")
+        ]:
             value = spec.pop(old)
             if spec.setdefault(new, value) != value:
                 problems.no_effect.append(dotted((*path, old)))
@@ -214,7 +224,9 @@ def _read_named(spec: dict[str, Any], path: KeyPath, problems: Problems) -> LRSc
     for idle in {"alpha", "disable_lr_steps_reset", "initial_learning_rate"} & spec.keys() - fields.keys():
         problems.no_effect.append(f"the schedule's {idle}")
         del spec[idle]
-    inner = spec.pop("schedulers", None) if kind in (SequentialLR, ChainedScheduler, lr_scheduler.ScalePerParamLR) else []
+    inner = (
+        spec.pop("schedulers", None) if kind in (SequentialLR, ChainedScheduler, lr_scheduler.ScalePerParamLR) else []
+    )
     if not isinstance(inner, list):
         raise ValueError(f"schedulers: {name} needs a list of schedules")
     stages = _read_each(inner, (*path, "schedulers"), problems)

@@ -29,14 +29,18 @@ def parameter_groups(model: nn.Module, recipe: Recipe) -> list[dict[str, Any]]:
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     if not weights:
         raise InputError("The model has no trainable parameters. Hold layers in attributes or an nn.ModuleList.")
-    in_norms = {id(weight) for module in model.modules() if isinstance(module, _NORMS) for weight in module.parameters()}
+    in_norms = {
+        id(weight) for module in model.modules() if isinstance(module, _NORMS) for weight in module.parameters()
+    }
     named_groups: dict[str, list[str]] = getattr(model, "lr_groups", {})
 
     def members(key: str, globs: str | list[str]) -> set[str]:
         if found := _matching(weights, globs):
             return found
         groups = f" The model's groups are {', '.join(named_groups)}." if named_groups else ""
-        raise InputError(f"optimizer.{key}: {globs!r} matches no parameter; one is named {next(iter(weights))}.{groups}")
+        raise InputError(
+            f"optimizer.{key}: {globs!r} matches no parameter; one is named {next(iter(weights))}.{groups}"
+        )
 
     factors = dict.fromkeys(weights, 1.0)
     for group, factor in [*getattr(model, "lr_factors", {}).items(), *recipe.config.adjust_learning_rate.items()]:

@@ -326,7 +326,9 @@ class SequentialLR(LRScheduler):
         if self.milestones is None:
             lengths = [getattr(stage, "total_iters", 0) or 0 for stage in self.schedulers[:-1]]
             if not all(lengths):
-                raise ValueError(f"total_iters: expected on every stage but the last, got none on stage {lengths.index(0) + 1}")
+                raise ValueError(
+                    f"total_iters: expected on every stage but the last, got none on stage {lengths.index(0) + 1}"
+                )
             self.milestones = list(accumulate(lengths))
         _check_milestones(self.milestones, len(self.schedulers) - 1)
 

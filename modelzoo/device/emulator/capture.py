@@ -63,13 +63,18 @@ def capture(model: nn.Module, step: Step, inputs: tuple[Any, ...], backward: boo
             again, _, _ = _trace(model, step, inputs, backward, guess=True, watch=changed, watch_draws=drew())
             result.findings += again.findings
             if again.graph.loss_scale is not None:  # a parameter that either arm trains does get a gradient
-                result.graph.gradients |= {name: -1 for name in again.graph.gradients.keys() - result.graph.gradients}
+                result.graph.gradients |= dict.fromkeys(again.graph.gradients.keys() - result.graph.gradients, -1)
             result.findings += _used_unseen(model, step, inputs, backward, changed, result)
     return result
 
 
 def _used_unseen(
-    model: nn.Module, step: Step, inputs: tuple[Any, ...], backward: bool, changed: dict[frozen.Place, Any], first: Capture
+    model: nn.Module,
+    step: Step,
+    inputs: tuple[Any, ...],
+    backward: bool,
+    changed: dict[frozen.Place, Any],
+    first: Capture,
 ) -> list[Finding]:
     """A counter that passed through `math` escapes the watch, but then the next step's graph differs."""
     if not changed or first.findings:

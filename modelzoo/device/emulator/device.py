@@ -31,7 +31,13 @@ class Emulator(Device):
     def _run(self, step: Step, inputs: tuple[Any, ...], backward: bool, loss_scale: Tensor | None) -> Any:
         inputs = tree_map_only(Tensor, Tensor.contiguous, self.feed(inputs))
         leaves, nesting = tree_flatten(inputs)
-        key = (step, backward, self.model.training, nesting, *((x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in leaves))
+        key = (
+            step,
+            backward,
+            self.model.training,
+            nesting,
+            *((x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in leaves),
+        )
         if key not in self._programs:
             captured = capture(self.model, step, inputs, backward)
             if captured.findings:

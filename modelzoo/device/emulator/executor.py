@@ -88,7 +88,9 @@ class Executor:
             tensors[value] = state[name].detach()
         if graph.loss_scale is not None:
             seed = torch.ones(()) if loss_scale is None else loss_scale
-            tensors[graph.loss_scale] = seed.to(self.device, getattr(torch, graph.values[graph.loss_scale].dtype), copy=True)
+            tensors[graph.loss_scale] = seed.to(
+                self.device, getattr(torch, graph.values[graph.loss_scale].dtype), copy=True
+            )
 
         for index, step in enumerate(self._program):
             self._execute(step, tensors)

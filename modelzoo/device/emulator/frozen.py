@@ -47,7 +47,9 @@ def watched(number: Any, on_use: Callable[[], None]) -> Any:
 
         return apply
 
-    members: dict[str, Any] = {f"__{side}{op}__": arithmetic(f"__{side}{op}__") for op in _ARITHMETIC for side in ("", "r")}
+    members: dict[str, Any] = {
+        f"__{side}{op}__": arithmetic(f"__{side}{op}__") for op in _ARITHMETIC for side in ("", "r")
+    }
     members |= {f"__{op}__": decision(f"__{op}__") for op in _DECISIONS}
     return type("Watched", (base,), {**members, "__hash__": base.__hash__, "on_use": staticmethod(on_use)})(number)
 

@@ -38,7 +38,12 @@ def plain_linear_cross_entropy(
 
 def _shapes(hidden: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     bias_size = 0 if bias is None else len(bias)
-    return hidden.new_zeros(()), hidden.new_zeros(hidden.shape), weight.new_empty(weight.shape), weight.new_zeros(bias_size)
+    return (
+        hidden.new_zeros(()),
+        hidden.new_zeros(hidden.shape),
+        weight.new_empty(weight.shape),
+        weight.new_zeros(bias_size),
+    )
 
 
 @kernel(_shapes)

@@ -1,0 +1,112 @@
+"""The command line of a run. It imports nothing heavy, so `--help` answers at once."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from modelzoo.errors import InputError, nearest
+
+EXAMPLES = """examples:
+  %(prog)s --params params.yaml
+  %(prog)s CSX --params params.yaml --compile_only
+  %(prog)s --params params.yaml --mode eval --set eval_input.batch_size=64
+"""
+# Flags for a real cluster: accepted, and reported as having no effect.
+_CLUSTER_FLAGS = """num_workers_per_csx num_wgt_servers num_act_servers mount_dirs python_paths credentials_path
+    mgmt_address mgmt_namespace job_labels job_priority job_time_sec disable_version_check debug_args_path debug_args
+    ini cbcore_image wsc_log_level transfer_processes fabric_config_file appliance dist_addr dist_backend init_method"""
+
+
+class Parser(argparse.ArgumentParser):
+    """Reports a mistake in a line, and offers the flag that was probably meant."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.setdefault("formatter_class", argparse.RawDescriptionHelpFormatter)
+        super().__init__(*args, allow_abbrev=False, **kwargs)
+
+    def error(self, message: str) -> NoReturn:
+        flags = [word.partition("=")[0] for word in message.split() if word.startswith("--")]
+        match = nearest(flags[0], self._option_string_actions) if flags and message.startswith("unrecognized") else None
+        raise InputError(f"{message}. " + (f"Did you mean {match}?" if match else f"See `{self.prog} --help`."))
+
+
+def whole_number(text: str) -> int:
+    """Also `1e3` and `1_000`."""
+    try:
+        return int(text)
+    except ValueError:
+        if float(text).is_integer():
+            return int(float(text))
+        raise
+
+
+whole_number.__name__ = "whole number"  # argparse puts it in its message
+
+
+def run_parser(prog: str | None = None, parents: Sequence[argparse.ArgumentParser] = ()) -> Parser:
+    parser = Parser(prog, description="Train, evaluate or compile a model.", epilog=EXAMPLES, parents=parents)
+
+    def add(group: Any, *names: str, **options: Any) -> None:
+        group.add_argument(*names, default=argparse.SUPPRESS, **options)
+
+    devices = ("CPU", "GPU", "CSX")
+    parser.add_argument("target_device", nargs="?", type=str.upper, choices=devices, help="CSX is the emulated wafer")
+    add(parser, "-p", "--params", metavar="FILE", help="the params file")
+    add(
+        parser,
+        "-m",
+        "--mode",
+        choices=("train", "eval", "train_and_eval", "eval_all", "predict"),
+        metavar="MODE",
+        help="train, eval, train_and_eval (the default when there is evaluation data), eval_all or predict",
+    )
+    add(parser, "-o", "--model_dir", metavar="DIR", help="where checkpoints and logs go; a run resumes from there")
+    add(parser, "--max_steps", type=whole_number, metavar="N", help="the step to stop at")
+    add(parser, "--eval_steps", type=whole_number, metavar="N", help="batches for each evaluation")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="override a key, such as model.dropout_rate=0"
+    )
+    add(parser, "--logging", metavar="LEVEL", help="DEBUG, INFO, WARNING or ERROR")
+    add(parser, "--profile", action="store_true", help="trace a few steps and print where their time goes")
+
+    loading = parser.add_argument_group("checkpoints")
+    add(loading, "--checkpoint_path", metavar="PATH", help="a checkpoint, or a Hugging Face model, to start from")
+    add(loading, "--load_checkpoint_states", metavar="STATES", help="`model` takes the weights only, from step 0")
+    add(loading, "--disable_strict_checkpoint_loading", action="store_true", help="allow missing and unused weights")
+    add(loading, "--is_pretrained_checkpoint", action="store_true", help=argparse.SUPPRESS)
+
+    emulator = parser.add_argument_group("the emulated device")
+    add(emulator, "--validate_only", action="store_true", help="report what would not compile, and stop")
+    add(emulator, "--compile_only", action="store_true", help="also plan memory and estimate speed, and stop")
+    add(emulator, "--system", metavar="NAME", help="cs1, cs2 (the default), cs3 or a YAML file")
+    add(
+        emulator,
+        "--execution_strategy",
+        choices=("pipeline", "weight_streaming"),
+        help="the default is weight_streaming",
+    )
+    add(emulator, "--num_csx", type=whole_number, metavar="N", help="systems to plan for")
+    add(emulator, "--multireplica", action="store_true", help="fill a pipelined wafer with copies of the model")
+    add(emulator, "-c", "--compile_dir", metavar="DIR", help="the cache of compile results")
+    add(emulator, "--weight_store", metavar="DIR", help="keep weights and optimizer state on disk")
+    add(emulator, "-cs", "--cs_ip", metavar="HOST[:PORT]", help="run on a `modelzoo serve` process")
+    add(parser, "-cpu", "--cpu", action="store_true", help=argparse.SUPPRESS)
+    for name in _CLUSTER_FLAGS.split():
+        add(parser, f"--{name}", nargs="*", help=argparse.SUPPRESS)
+    return parser
+
+
+def parse_run_flags(
+    argv: Sequence[str] | None, prog: str | None = None, parents: Sequence[argparse.ArgumentParser] = ()
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Our flags that were typed, and the values of the user's own."""
+    values = vars(run_parser(prog, parents).parse_args(argv))
+    extra = {
+        action.dest: values.pop(action.dest)
+        for parent in parents
+        for action in parent._actions
+        if action.dest in values
+    }
+    if values.pop("cpu", False):
+        values["target_device"] = "CPU"
+    return {name: value for name, value in values.items() if value is not None}, extra

@@ -1,0 +1,5 @@
+"""Checkpoints: safetensors with a JSON header. docs/checkpoints.md gives the format."""
+
+from modelzoo.common.checkpoints.file import Checkpoint, DamagedCheckpoint
+
+__all__ = ["Checkpoint", "DamagedCheckpoint"]

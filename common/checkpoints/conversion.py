@@ -1,0 +1,152 @@
+"""Translating weights and settings between a model of ours and other formats, by the model's own tables."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from modelzoo.common.checkpoints.foreign import Foreign, open_foreign
+from modelzoo.console import log
+from modelzoo.errors import InputError
+
+
+def _rename(name: str, source: str, target: str) -> str | None:
+    """In a pattern, `#` is a layer's number and `*` is the rest of the name."""
+    match = re.fullmatch(re.escape(source).replace(r"\#", r"(\d+)").replace(r"\*", r"(.+)"), name)
+    parts = iter(match.groups() if match else ())
+    return re.sub(r"[#*]", lambda _: next(parts), target) if match else None
+
+
+@dataclass
+class Names:
+    """`table` maps each of our names to theirs; several of theirs are stacked into one of ours. The first match wins."""
+
+    table: Mapping[str, str | tuple[str, ...]]
+    transposed: str = "$^"  # a regular expression over their names
+    tidy: Mapping[str, str] = field(default_factory=dict)  # substitutions that bring their spellings to one
+    ignored: str = "$^"  # their copies and constants
+
+    def _rows(self) -> Iterator[tuple[str, tuple[str, ...]]]:
+        return ((ours, (theirs,) if isinstance(theirs, str) else theirs) for ours, theirs in self.table.items())
+
+    def ours(self, name: str) -> tuple[str, int, bool] | None:
+        """Our name, the place in the stack, and whether to transpose. An unknown name is kept."""
+        for pattern, replacement in self.tidy.items():
+            name = re.sub(pattern, replacement, name)
+        if re.search(self.ignored, name):
+            return None
+        found = (
+            (_rename(name, pattern, ours), place)
+            for ours, theirs in self._rows()
+            for place, pattern in enumerate(theirs)
+        )
+        ours, place = next(((ours, place) for ours, place in found if ours), (name, 0))
+        return ours, place, bool(re.search(self.transposed, name))
+
+    def theirs(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        for ours, theirs in self._rows():
+            if names := [renamed for pattern in theirs if (renamed := _rename(name, ours, pattern))]:
+                parts = zip(names, tensor.chunk(len(names)), strict=True)
+                return {key: (part.T if re.search(self.transposed, key) else part).contiguous() for key, part in parts}
+        raise InputError(f"The weight {name} has no counterpart in transformers. Add it to the table in convert.py.")
+
+
+@dataclass
+class Conversion:
+    """What a model's `convert.py` provides, as the model's attribute `conversion`."""
+
+    vendor: Names
+    hugging_face: Names | None = None
+    model_type: str | None = None  # in Hugging Face's config.json
+    from_config: Callable[[dict[str, Any], Mapping[str, Any]], dict[str, Any]] | None = None  # and weight names
+    # Takes the model and its exported tensors, to which it may add; returns config.json, or refuses.
+    to_config: Callable[[Any, dict[str, Tensor]], dict[str, Any]] | None = None
+
+
+class Converted:
+    """Foreign weights under our names."""
+
+    def __init__(self, foreign: Foreign, names: Names) -> None:
+        self.foreign, self.path = foreign, foreign.path
+        self._parts: dict[str, list[tuple[int, bool, str]]] = {}
+        for name in foreign.shapes:
+            if found := names.ours(name):
+                self._parts.setdefault(found[0], []).append((*found[1:], name))
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for ours, parts in self._parts.items():
+            parts[:] = sorted({part[0]: part for part in parts}.values())  # copies of a tied weight count once
+            shapes = [foreign.shapes[name][:: -1 if transposed else 1] for _, transposed, name in parts]
+            self.shapes[ours] = (sum(shape[0] for shape in shapes), *shapes[0][1:]) if len(shapes) > 1 else shapes[0]
+
+    @property
+    def assets(self) -> dict[str, str]:
+        return self.foreign.assets
+
+    def weight(self, name: str) -> Tensor:
+        read = self.foreign.readers
+        parts = [read[theirs]().T if transposed else read[theirs]() for _, transposed, theirs in self._parts[name]]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def converted_for(model: nn.Module, source: str | Foreign) -> Converted:
+    foreign = open_foreign(source) if isinstance(source, str) else source
+    conversion: Conversion | None = getattr(model, "conversion", None)
+    if foreign.kind == "vendor":
+        own_model = Names({"*": "*"})  # a user's model keeps its own names
+        return Converted(foreign, conversion.vendor if conversion else own_model)
+    kind = foreign.config.get("model_type")
+    if not (conversion and conversion.hugging_face and conversion.from_config and conversion.model_type == kind):
+        raise InputError(f"{foreign.path} is a Hugging Face {kind} model, which {type(model).__name__} cannot take.")
+    _compare_settings(
+        getattr(model, "config", None), conversion.from_config(foreign.config, foreign.shapes), foreign.path
+    )
+    return Converted(foreign, conversion.hugging_face)
+
+
+def _compare_settings(config: Any, theirs: dict[str, Any], path: str) -> None:
+    """Weights of the right shape can still be run with the wrong heads or activation."""
+    for key, value in theirs.items():
+        if getattr(config, key, value) != value and key in config.fixed_on_resume:
+            raise InputError(f"model.{key} is {getattr(config, key)}, but {path} has {value}. Set it to that.")
+        if getattr(config, key, value) != value and re.search("nonlinearity|epsilon", key):
+            log.warning("model.%s is %s, but %s was trained with %s.", key, getattr(config, key), path, value)
+
+
+def refuse_unless(config: Any, needed: Mapping[str, Any], architecture: str) -> None:
+    """For export: each key must have the value, or one of the tuple of values, that transformers assumes."""
+    allowed = {key: value if isinstance(value, tuple) else (value,) for key, value in needed.items()}
+    if wrong := [
+        f"{key}: {getattr(config, key)}" for key, values in allowed.items() if getattr(config, key) not in values
+    ]:
+        raise InputError(
+            f"transformers' {architecture} cannot express {', '.join(wrong)}. Keep this model as a .mdl file."
+        )
+
+
+def add_zero_biases(tensors: dict[str, Tensor], layers: str, axis: int = 0) -> None:
+    """A layer without a bias is one whose bias is zero. `layers` is a regular expression over their weights' names."""
+    for name, weight in list(tensors.items()):
+        if re.search(layers, name) and name.endswith(".weight"):
+            tensors.setdefault(name.removesuffix("weight") + "bias", weight.new_zeros(weight.shape[axis]))
+
+
+def vendor_block(ours: str, theirs: str) -> dict[str, str | tuple[str, ...]]:
+    """The rows for a stack of the layer API's blocks, which every transformer shares."""
+    ours, theirs = f"{ours}.layers.#", f"{theirs}.layers.#"
+    rows: dict[str, str | tuple[str, ...]] = {}
+    for attention in ("self_attn", "multihead_attn"):
+        rows[f"{ours}.{attention}.in_proj_*"] = tuple(f"{theirs}.{attention}.proj_{x}_dense_layer.*" for x in "qkv")
+        rows[f"{ours}.{attention}.out_proj.*"] = f"{theirs}.{attention}.proj_output_dense_layer.*"
+    return rows | {
+        f"{ours}.linear1.*": f"{theirs}.ffn.ffn.0.linear_layer.*",
+        f"{ours}.linear_gate.*": f"{theirs}.ffn.ffn.0.linear_layer_for_glu.*",
+        f"{ours}.linear2.*": f"{theirs}.ffn.ffn.1.linear_layer.*",
+        f"{ours}.norm#.*": f"{theirs}.norm#.*",
+    }
+
+
+# 2.x wraps the network in `model.` and its learned positions in `.embed`; 1.x does neither.
+VENDOR_SPELLINGS = {r"^(model\.)+": "", r"position_embeddings\.embed\.": "position_embeddings."}

@@ -1,0 +1,182 @@
+"""One checkpoint file, written and read a tensor at a time.
+
+The safetensors library writes only from a complete dict, which a sharded or disk-streamed run cannot hold, so the
+writer is ours. The library reads the result.
+"""
+
+import json
+import struct
+import zlib
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from modelzoo import __version__
+from modelzoo.common.checkpoints import nested
+from modelzoo.errors import InputError
+from modelzoo.files import atomic
+
+FORMAT_VERSION = 1
+
+_DTYPES = {
+    "bool": "BOOL", "uint8": "U8", "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64", "uint16": "U16",
+    "uint32": "U32", "uint64": "U64", "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64",
+    "complex64": "C64",
+}  # fmt: skip
+
+
+class DamagedCheckpoint(InputError):
+    def __init__(self, path: Path, how: str) -> None:
+        super().__init__(f"{path} is damaged: {how}. Use another checkpoint, or copy this one again.")
+        self.how = how
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def _checksum(data: bytes | memoryview) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def collect(weights: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Name every tensor, a tied one once, and describe the rest as JSON."""
+    tensors: dict[str, Tensor] = {}
+    names: dict[int, str] = {}
+
+    def store(tensor: Tensor, name: str | None = None) -> str:
+        name = names.setdefault(id(tensor), name or f"state/{len(tensors)}")
+        tensors[name] = tensor
+        return name
+
+    model = {name: store(value, f"model/{name}") for name, value in weights.items() if isinstance(value, Tensor)}
+    extra = {name: value for name, value in weights.items() if name not in model}
+    content = {key: nested.encode(value, store) for key, value in {**state, "model_extra": extra}.items()}
+    return tensors, {"weights": model, "state": content}
+
+
+def write(
+    path: Path,
+    tensors: dict[str, Tensor],
+    description: dict[str, Any],
+    read: Callable[[Tensor], Tensor] = lambda tensor: tensor.detach().cpu(),
+) -> None:
+    """`read` gives a tensor's whole value, and is called once for each, in `write_order`."""
+    entries, offset = {}, 0
+    for name in write_order(tensors):
+        tensor, dtype = tensors[name], str(tensors[name].dtype).removeprefix("torch.")
+        if dtype not in _DTYPES or tensor.is_sparse:
+            raise InputError(f"{name} cannot be saved: a checkpoint holds dense tensors of {', '.join(_DTYPES)}.")
+        size = tensor.numel() * tensor.element_size()
+        entries[name] = {"dtype": _DTYPES[dtype], "shape": list(tensor.shape), "data_offsets": [offset, offset + size]}
+        offset += size
+    checksums = dict.fromkeys(entries, _checksum(b""))  # of fixed width, so the header can be rewritten in place
+
+    def header() -> bytes:
+        layout = {name: [entry["dtype"], entry["shape"], checksums[name]] for name, entry in entries.items()}
+        text = json.dumps({"version": FORMAT_VERSION, "written_by": __version__, **description, "tensors": layout})
+        encoded = json.dumps(
+            {"__metadata__": {"modelzoo": text, "crc32": _checksum(text.encode())}, **entries}
+        ).encode()
+        encoded += b" " * (-len(encoded) % 8)
+        return struct.pack("<Q", len(encoded)) + encoded
+
+    with atomic(path) as partial, partial.open("wb") as file:
+        file.write(header())
+        for name in entries:
+            data = _bytes_of(read(tensors[name]))
+            checksums[name] = _checksum(data)
+            file.write(data)
+        file.seek(0)
+        file.write(header())
+
+
+def write_order(tensors: dict[str, Tensor]) -> list[str]:
+    """Widest type first, which keeps every tensor aligned."""
+    return sorted(tensors, key=lambda name: -tensors[name].element_size())
+
+
+def is_ours(path: Path) -> bool:
+    """By the first bytes, so that a truncated file still counts."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(40)[8:].startswith(b'{"__metadata__": {"modelzoo"')
+
+
+class Checkpoint:
+    """An open checkpoint. Opening checks the header; each tensor is checked as it is read."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        if not self.path.is_file():
+            raise InputError(f"There is no checkpoint {path}. Check the path.")
+        try:
+            with safe_open(self.path, "pt") as file:
+                metadata = file.metadata() or {}
+        except SafetensorError as error:
+            raise DamagedCheckpoint(self.path, "it is truncated, or its header cannot be read") from error
+        text = metadata.get("modelzoo", "")
+        if _checksum(text.encode()) != metadata.get("crc32"):
+            raise DamagedCheckpoint(self.path, "its header does not match its checksum")
+        self.header: dict[str, Any] = json.loads(text)
+        self.fingerprint = metadata["crc32"]  # covers every tensor's checksum
+        if self.header["version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format {self.header['version']}, from modelzoo {self.header['written_by']}; "
+                f"this release reads up to {FORMAT_VERSION}. Upgrade modelzoo."
+            )
+
+    @property
+    def step(self) -> int:
+        return self.state("global_step") or 0
+
+    @cached_property
+    def params(self) -> dict[str, Any]:
+        return self.state("params") or {}
+
+    @property
+    def assets(self) -> dict[str, str]:
+        """Text files that travel with the weights, such as `tokenizer.json`."""
+        return {name: bytes(data.numpy()).decode() for name, data in (self.state("assets") or {}).items()}
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of each weight, under each of its names."""
+        return {name: tuple(self.header["tensors"][stored][1]) for name, stored in self.header["weights"].items()}
+
+    def weight(self, name: str) -> Tensor:
+        return self.tensor(self.header["weights"][name])
+
+    def state(self, key: str, *inner: str) -> Any:
+        """A piece of training state, or None. `inner` keys lead into it, so that the rest is not read."""
+        node = self.header["state"].get(key)
+        for name in inner:
+            node = node and node["dict"].get(name)
+        return nested.decode(node, self.tensor)
+
+    def tensor(self, name: str) -> Tensor:
+        dtype, shape, checksum = self.header["tensors"][name]
+        try:
+            # Opened for each tensor, since the library maps the file and the pages would add up in memory.
+            with safe_open(self.path, "pt") as file:
+                stored = file.get_slice(name).get_dtype()
+                tensor = file.get_tensor(name).clone()
+        except SafetensorError as error:
+            raise DamagedCheckpoint(self.path, f"{name} cannot be read") from error
+        if [stored, list(tensor.shape), _checksum(_bytes_of(tensor))] != [dtype, shape, checksum]:
+            raise DamagedCheckpoint(self.path, f"{name} does not match its checksum")
+        return tensor
+
+    def verify(self) -> None:
+        for name in self.header["tensors"]:
+            self.tensor(name)
+
+
+def pack_assets(assets: Mapping[str, str]) -> dict[str, Tensor]:
+    return {name: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8) for name, text in assets.items()}

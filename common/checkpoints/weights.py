@@ -1,0 +1,85 @@
+"""Loading a source of weights into a model."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from modelzoo.console import log
+from modelzoo.errors import InputError, count
+
+
+class Weights(Protocol):
+    path: Any
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]: ...
+
+    def weight(self, name: str) -> Tensor: ...
+
+
+def some(names: Iterable[str], shown: int = 3) -> str:
+    names = list(names)
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
+
+
+def load_weights(
+    model: nn.Module,
+    source: Weights,
+    write: Callable[[Tensor, Tensor], Any] = lambda tensor, value: tensor.detach().copy_(value),
+    *,
+    strict: bool = True,
+    new_run: bool = False,
+) -> None:
+    """Copy the weights in, one at a time.
+
+    In a `new_run` the model's `head_prefixes` name the weights that belong to one task: those may be absent on
+    either side. Without `strict` any may be.
+    """
+    entries = model.state_dict(keep_vars=True)
+    own = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
+    shapes = source.shapes
+    shared = [name for name in own if name in shapes]
+    if own and not shared:
+        raise InputError(
+            f"No weight in {source.path} matches the model: it has {some(shapes)}, and the model has {some(own)}. "
+            "Use a checkpoint of this model."
+        )
+    heads = tuple(getattr(model, "head_prefixes", ())) if new_run else ()
+    shared = [name for name in shared if own[name].shape == shapes[name] or not name.startswith(heads)]
+    if different := [name for name in shared if own[name].shape != shapes[name]]:
+        sizes = (f"{name} is {list(shapes[name])} there and {list(own[name].shape)} here" for name in different)
+        raise InputError(
+            f"The model's shape differs from {source.path}: {some(sizes, 2)}. "
+            "Give the model the checkpoint's sizes, or start afresh in another --model_dir."
+        )
+    covered = {id(own[name]): name for name in shared}  # a tied weight is loaded once
+    missing = [name for name, tensor in own.items() if id(tensor) not in covered]
+    unused = [name for name in shapes if name not in own]
+    for names, sides in ((missing, "the model and not in {}"), (unused, "{} and not in the model")):
+        if strict and (refused := [name for name in names if not name.startswith(heads)]):
+            raise InputError(
+                f"{some(refused)}: in {sides.format(source.path)}. To start a new task from these weights, pass "
+                "--load_checkpoint_states model; to allow any difference, --disable_strict_checkpoint_loading."
+            )
+    stored = getattr(source, "header", {}).get("weights", {})
+    for name in shared:
+        twin = covered[id(own[name])]
+        if (
+            name != twin
+            and stored.get(name, name) != stored.get(twin, twin)
+            and not source.weight(name).equal(source.weight(twin))
+        ):
+            raise InputError(f"The model ties {name} to {twin}, but in {source.path} they differ. Untie them.")
+    if missing:
+        log.info("Not in the checkpoint, so newly initialised: %s.", some(missing))
+    if unused:
+        log.info("Left %s of the checkpoint unused: %s.", count(len(unused), "weight"), some(unused))
+
+    held = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    if len(own) == len(entries) and all(id(tensor) in held for tensor in own.values()):
+        for name in covered.values():
+            write(own[name], source.weight(name))
+    else:  # the model shapes its own state dict, so it has to read it back too
+        extra = getattr(source, "state", lambda key: None)("model_extra") or {}
+        model.load_state_dict({name: source.weight(name) for name in shared} | extra, strict=False)

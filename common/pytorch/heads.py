@@ -1,0 +1,59 @@
+"""The output layer of a language model."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from modelzoo.common.pytorch.layers import Initializer, linear_cross_entropy
+from modelzoo.common.pytorch.layers.initializers import initialize
+from modelzoo.common.pytorch.metrics import AccuracyMetric, PerplexityMetric
+
+__all__ = ["VocabularyHead", "mean_over"]
+
+
+def mean_over(mask: Tensor) -> Tensor:
+    """The factor that turns a masked sum into a mean; an empty mask gives a mean of 0, not NaN."""
+    return 1 / mask.sum().clamp(min=1)
+
+
+class VocabularyHead(nn.Module):
+    """Projects to the vocabulary. Given labels it returns the loss instead, and in training never stores the logits.
+
+    `tied_to` shares an embedding's weight. `metric_names`, for accuracy and perplexity, switch those on in eval mode.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        vocab_size: int,
+        *,
+        bias: bool = False,
+        tied_to: nn.Embedding | None = None,
+        initializer: Initializer = "normal",
+        label_smoothing: float = 0.0,
+        metric_names: tuple[str, str] | None = None,
+    ) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(vocab_size, width)) if tied_to is None else tied_to.weight
+        self.bias = nn.Parameter(torch.zeros(vocab_size)) if bias else None
+        initialize(self.weight, initializer if tied_to is None else None)
+        self.label_smoothing = label_smoothing
+        self.accuracy = metric_names and AccuracyMetric(metric_names[0])
+        self.perplexity = metric_names and PerplexityMetric(metric_names[1])
+
+    def forward(
+        self, hidden: Tensor, labels: Tensor | None = None, mask: Tensor | None = None, scale: Tensor | float = 1.0
+    ) -> Tensor:
+        """The logits; or `scale` times the cross-entropy summed where `mask` is 1."""
+        if labels is None:
+            return F.linear(hidden, self.weight, self.bias)
+        mask = labels >= 0 if mask is None else mask
+        if self.training:
+            return linear_cross_entropy(hidden, self.weight, self.bias, labels, mask * scale, self.label_smoothing)
+        logits = F.linear(hidden, self.weight, self.bias)
+        labels = labels.long().masked_fill(mask == 0, 0)
+        total = (F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="none") * mask.flatten()).sum()
+        if self.accuracy and self.perplexity:
+            self.accuracy(labels, logits.argmax(-1), mask)
+            self.perplexity(labels, total, mask)
+        return total * scale

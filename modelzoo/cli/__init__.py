@@ -1,0 +1,1 @@
+"""The `modelzoo` command. Each module imports what is heavy only once its arguments are parsed."""

@@ -1,0 +1,59 @@
+"""`modelzoo inspect PATH`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from modelzoo.cli.sources import SOURCE_HELP
+from modelzoo.common.arguments import Parser, whole_number
+
+EXAMPLES = "examples:\n  modelzoo inspect shards\n  modelzoo inspect model_dir --weights"
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(
+        "modelzoo inspect", description="Describe shards or a checkpoint, and check that it is intact.", epilog=EXAMPLES
+    )
+    parser.add_argument("path", metavar="PATH", help=f"a folder of shards, or {SOURCE_HELP}")
+    parser.add_argument("--samples", type=whole_number, default=2, metavar="N", help="samples to decode (default: 2)")
+    parser.add_argument("--tokenizer", metavar="NAME", help="to decode shards that have none")
+    parser.add_argument("--weights", action="store_true", help="list every weight with its shape")
+    args = parser.parse_args(argv)
+    path = Path(args.path).expanduser()
+    if any(path.glob("*.h5")) or any((path / name).exists() for name in ("data_params.json", ".unfinished")):
+        from modelzoo.data_preprocessing.inspection import describe_shards
+
+        lines = describe_shards(path, args.samples, args.tokenizer)
+    else:
+        lines = _describe_weights(args.path, args.weights)
+    for line in lines:
+        print(line)
+
+
+def _describe_weights(name: str, listing: bool) -> Iterator[str]:
+    import yaml
+
+    from modelzoo.common.checkpoints import Checkpoint
+    from modelzoo.common.params import load_params
+    from modelzoo.models.loading import open_source
+
+    source = open_source(name)
+    if isinstance(source, Checkpoint):
+        header, settings = source.header, source.params.get("model", {})
+        sizes = {stored: math.prod(source.shapes[weight]) for weight, stored in header["weights"].items()}
+        yield f"{source.path}: checkpoint format {header['version']}, written by modelzoo {header['written_by']}"
+        yield f"  step {source.step}, {sum(sizes.values()):,} parameters and buffers, {source.path.stat().st_size:,} bytes"
+        yield f"  holds: {', '.join(['weights', *(key for key in header['state'] if key not in ('run', 'model_extra', 'assets')), *source.assets])}"
+    else:
+        vendor = source.kind == "vendor"
+        settings = dict(load_params(source.config)["model"]) if vendor else source.config
+        yield f"{source.path}: " + (
+            f"a Cerebras Model Zoo checkpoint at step {source.step}" if vendor else "a Hugging Face model"
+        )
+        yield f"  {len(source.shapes)} tensors of {sum(map(math.prod, source.shapes.values())):,} values, copies included"
+    yield from (f"  {line}" for line in yaml.safe_dump({"model": settings}, sort_keys=False).splitlines())
+    if listing:
+        yield from (f"  {weight} {list(shape)}" for weight, shape in source.shapes.items())
+    if isinstance(source, Checkpoint):
+        source.verify()
+        yield "intact: every checksum matches"

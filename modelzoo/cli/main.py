@@ -1,0 +1,40 @@
+"""The entry point: find the command and hand over to it."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from modelzoo import __version__, console
+from modelzoo.errors import InputError, suggest
+
+COMMANDS = {
+    "run": ("modelzoo.cli.run", "train, evaluate or compile a reference model"),
+    "preprocess": ("modelzoo.data_preprocessing.command", "turn raw files into shards, or train a tokenizer"),
+    "new": ("modelzoo.cli.new", "start a model of your own from one of ours"),
+    "inspect": ("modelzoo.cli.inspection", "describe and check a checkpoint or a folder of shards"),
+    "convert": ("modelzoo.cli.convert", "convert weights to or from Hugging Face's format"),
+    "generate": ("modelzoo.cli.generate", "write text with a GPT or T5 model"),
+}
+
+
+def overview() -> str:
+    from modelzoo.models.catalog import MODELS, shipped_params
+
+    lines = ["usage: modelzoo COMMAND [flags]        (COMMAND --help says more)", "", "commands:"]
+    lines += [f"  {name:<15}{about}" for name, (_, about) in COMMANDS.items()]
+    lines += ["", "models, and the params that each ships:"]
+    lines += [f"  {name:<23}{about}\n{'':<25}{', '.join(shipped_params(name))}" for name, about in MODELS.items()]
+    return "\n".join([*lines, "", "example:", "  modelzoo run fc_mnist"])
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    with console.command():
+        if not argv or argv[0] in ("-h", "--help"):
+            print(overview())
+        elif argv[0] == "--version":
+            print(__version__)
+        elif argv[0] in COMMANDS:
+            importlib.import_module(COMMANDS[argv[0]][0]).main(argv[1:])
+        else:
+            raise InputError(f"There is no command {argv[0]!r}. {suggest(argv[0], COMMANDS)}")
