@@ -1,0 +1,22 @@
+"""The question-answering head's keys."""
+
+from typing import Any
+
+from modelzoo.common.params import Params
+from modelzoo.common.params.section import Positive
+
+from ..config import EncoderConfig, EncoderData
+
+
+class QAData(EncoderData):
+    task, processors = "qa", ("BertQADataProcessor",)
+
+    def example_batch(self, params: Params) -> Any:
+        return self.example_inputs(params, labels=(2,))
+
+
+class QAConfig(EncoderConfig):
+    data = QAData
+
+    max_answer_length: Positive = 30
+    """The most tokens in a predicted answer."""

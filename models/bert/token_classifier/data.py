@@ -1,0 +1,75 @@
+"""Tagged sentences. A batch has BERT's three inputs, `labels` and `loss_mask`, each [B, L]."""
+
+import json
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from modelzoo.common.data.vendor_text import padded
+from modelzoo.common.params import Params, reads
+from modelzoo.errors import InputError
+
+from ..rows import INPUTS, Rows, loader
+from .config import TaggerConfig, TaggerData
+from .metrics import entities
+
+
+class TaggedWords(Rows):
+    per_token = (*INPUTS, "labels", "loss_mask")
+
+    def __init__(self, folder: Path, data: TaggerData, model: TaggerConfig) -> None:
+        super().__init__(folder, data, model)
+        if not self.table.manifest:
+            self.assets = self.assets | {
+                "labels.json": json.dumps(sorted(self._label_ids, key=self._label_ids.__getitem__))
+            }
+        self.check_labels("num_classes", model.num_classes)
+
+    @cached_property
+    def _label_ids(self) -> dict[str, int]:
+        path = self.data.label_vocab_file or self.model.label_vocab_file
+        try:
+            return dict(json.loads(Path(os.path.expandvars(path)).read_text(encoding="utf-8-sig")))
+        except (OSError, TypeError, ValueError) as error:
+            raise InputError(
+                f"label_vocab_file ({path}) must be a JSON file that maps each label to its id."
+            ) from error
+
+    def from_csv(self, row: dict[str, str]) -> dict[str, Any]:
+        features = self.from_pieces(row["tokens"].split())
+        labels = padded([self._label_ids[label] for label in row["labels"].split()], len(features["input_ids"]))
+        return features | {"labels": labels, "loss_mask": features["attention_mask"]}
+
+    def attach_to(self, model: Any) -> None:
+        names = json.loads(self.assets.get("labels.json", "[]"))
+        model.f1.tags[: len(names)] = names
+
+    def describe_predictions(
+        self, outputs: Iterator[tuple[Any, Any]], folder: Path, assets: dict[str, str]
+    ) -> Iterator[dict[str, Any]]:
+        names = json.loads(assets.get("labels.json", "[]")) or [str(index) for index in range(self.model.num_classes)]
+        rows = (
+            row
+            for batch, ids in outputs
+            for row in zip(batch["record"].tolist(), ids, batch["loss_mask"] > 0, strict=True)
+        )
+        for record, parts in groupby(rows, key=lambda row: row[0]):  # a long sentence takes several rows
+            words, tags = self.records[record]["words"], [names[tag] for _, ids, starts in parts for tag in ids[starts]]
+            found = [
+                {"type": kind, "text": " ".join(words[start:end]), "start": start, "end": end}
+                for kind, start, end in entities(tags)
+            ]
+            yield {"words": words, "tags": tags, "entities": found}
+
+
+@reads(TaggerData)
+def get_train_dataloader(params: Params) -> Any:
+    return loader(params, "train_input", TaggerConfig, TaggedWords)
+
+
+@reads(TaggerData)
+def get_eval_dataloader(params: Params) -> Any:
+    return loader(params, "eval_input", TaggerConfig, TaggedWords)

@@ -1,0 +1,112 @@
+"""GPT's weights and settings in other formats."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from modelzoo.common.checkpoints.conversion import (
+    VENDOR_SPELLINGS,
+    Conversion,
+    Names,
+    add_zero_biases,
+    refuse_unless,
+    vendor_block,
+)
+from modelzoo.errors import InputError
+
+VENDOR = Names(
+    {
+        **vendor_block("decoder", "transformer_decoder"),
+        "embedding.position_bias.*": "embedding_layer.position_embed_helper.*",
+        "embedding.*": "embedding_layer.*",
+        "decoder.norm.*": "transformer_decoder.norm.*",
+    },
+    tidy=VENDOR_SPELLINGS | {r"^ln_f\.": "transformer_decoder.norm."},
+    ignored=r"\.fpe$|\.slopes$",
+)
+HUGGING_FACE = Names(
+    {
+        "embedding.word_embeddings.weight": "transformer.wte.weight",
+        "embedding.position_embeddings.weight": "transformer.wpe.weight",
+        "decoder.layers.#.norm1.*": "transformer.h.#.ln_1.*",
+        "decoder.layers.#.self_attn.in_proj_*": "transformer.h.#.attn.c_attn.*",
+        "decoder.layers.#.self_attn.out_proj.*": "transformer.h.#.attn.c_proj.*",
+        "decoder.layers.#.norm3.*": "transformer.h.#.ln_2.*",
+        "decoder.layers.#.linear1.*": "transformer.h.#.mlp.c_fc.*",
+        "decoder.layers.#.linear2.*": "transformer.h.#.mlp.c_proj.*",
+        "decoder.norm.*": "transformer.ln_f.*",
+        "lm_head.weight": "lm_head.weight",
+    },
+    transposed=r"\.c_\w+\.weight$",
+    tidy={r"^(?!transformer\.|lm_head\.)": "transformer."},
+    ignored=r"\.attn\.(masked_)?bias$",
+)
+# Our key, then theirs with its default.
+SETTINGS = {
+    "vocab_size": ("vocab_size", 50257),
+    "max_position_embeddings": ("n_positions", 1024),
+    "hidden_size": ("n_embd", 768),
+    "num_hidden_layers": ("n_layer", 12),
+    "num_heads": ("n_head", 12),
+    "filter_size": ("n_inner", None),
+    "nonlinearity": ("activation_function", "gelu_new"),
+    "layer_norm_epsilon": ("layer_norm_epsilon", 1e-5),
+    "dropout_rate": ("resid_pdrop", 0.1),
+    "attention_dropout_rate": ("attn_pdrop", 0.1),
+    "embedding_dropout_rate": ("embd_pdrop", 0.1),
+    "share_embedding_weights": ("tie_word_embeddings", True),
+}
+ACTIVATIONS = (
+    "gelu",
+    "gelu_new",
+    "gelu_fast",
+    "quick_gelu",
+    "relu",
+    "relu6",
+    "leaky_relu",
+    "silu",
+    "swish",
+    "mish",
+    "tanh",
+    "sigmoid",
+    "linear",
+)
+
+
+def from_config(config: dict[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
+    for key in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):
+        if config.get(key):
+            raise InputError(f"This GPT-2 has {key}, which ours does not support.")
+    ours = {key: config.get(*theirs) for key, theirs in SETTINGS.items()}
+    return ours | {
+        "filter_size": ours["filter_size"] or 4 * ours["hidden_size"],
+        "nonlinearity": ours["nonlinearity"].replace("gelu_pytorch_tanh", "gelu_new"),
+        "attention_type": "scaled_dot_product" if config.get("scale_attn_weights", True) else "dot_product",
+    }
+
+
+def to_config(model: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    config = model.config
+    plain = {
+        "position_embedding_type": "learned",
+        "use_position_embedding": True,
+        "norm_type": "layernorm",
+        "use_rms_norm": False,
+    }
+    no_mup = {
+        "mup_base_hidden_size": None,
+        "output_logits_scale": (None, 1),
+        "scale_qk_dot_by_d": (None, False),
+        "embeddings_scale": 1,
+        "attention_logits_alpha": 1,
+    }
+    refuse_unless(config, plain | no_mup | {"nonlinearity": ACTIVATIONS, "use_bias_in_output": False}, "GPT-2")
+    add_zero_biases(tensors, r"\.c_", axis=1)
+    theirs = {name: getattr(config, key) for key, (name, _) in SETTINGS.items()}
+    rates = {name: config.dropout_rate for name in ("attn_pdrop", "embd_pdrop") if theirs[name] is None}
+    fixed = {"architectures": ["GPT2LMHeadModel"], "bos_token_id": None, "eos_token_id": None}
+    return theirs | rates | fixed | {"scale_attn_weights": config.attention_type == "scaled_dot_product"}
+
+
+CONVERSION = Conversion(VENDOR, HUGGING_FACE, "gpt2", from_config, to_config)
