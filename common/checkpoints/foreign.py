@@ -132,7 +132,7 @@ def _vendor_hdf5(path: Path) -> Foreign:
 
             def describe(name: str) -> tuple[str, dict[str, Any]]:
                 for _ in range(8):
-                    about = json.loads(file.attrs[f"{name}.__metadata__"])[name]
+                    about = json.loads(file.attrs[f"{name}.__metadata__"])[f"{name}.__metadata__"]
                     if about["__TYPE__"] != "LinkedObject":
                         return name, about
                     name = about["key"]

@@ -21,12 +21,12 @@ trainer:
       - SequentialLR:
           schedulers:
             - LinearLR: {initial_learning_rate: 0, end_learning_rate: 4e-5, total_iters: 30}
-            - LinearLR: {initial_learning_rate: 4e-5, end_learning_rate: 0, total_iters: 270}
+            - LinearLR: {initial_learning_rate: 4e-5, end_learning_rate: 0, total_iters: 220}
     precision:
       enabled: false
       max_gradient_norm: 1.0
     loop:
-      max_steps: 300
+      max_steps: 250
     checkpoint:
       steps: 100
       max_checkpoints: 1

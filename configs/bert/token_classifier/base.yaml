@@ -21,13 +21,13 @@ trainer:
     schedulers:
       - SequentialLR:
           schedulers:
-            - LinearLR: {initial_learning_rate: 0, end_learning_rate: 1e-4, total_iters: 15}
-            - LinearLR: {initial_learning_rate: 1e-4, end_learning_rate: 0, total_iters: 135}
+            - LinearLR: {initial_learning_rate: 0, end_learning_rate: 1e-4, total_iters: 10}
+            - LinearLR: {initial_learning_rate: 1e-4, end_learning_rate: 0, total_iters: 90}
     precision:
       enabled: false
       max_gradient_norm: 1.0
     loop:
-      max_steps: 150
+      max_steps: 100
     checkpoint:
       steps: 50
       max_checkpoints: 1
