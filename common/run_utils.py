@@ -11,6 +11,7 @@ from modelzoo.common.arguments import parse_run_flags
 from modelzoo.common.model_folder import ModelFolder
 from modelzoo.common.trainer import Callback, Results
 from modelzoo.errors import InputError
+from modelzoo.process import keep_freed_memory
 
 if TYPE_CHECKING:
     from argparse import ArgumentParser
@@ -53,16 +54,12 @@ def run_command(
     callbacks: Sequence[Callback],
 ) -> Results:
     """Run with the flags of a command line. This tunes the whole process, which a library call must not."""
-    from modelzoo.process import keep_freed_memory
-
     if "params" not in flags:
         raise InputError("Say which params file to run: --params FILE.")
     if str(flags.get("logging")).upper() == "DEBUG":
         console.set_level("DEBUG")
-    if not flags.get("weight_store"):
-        keep_freed_memory()
     source, overrides = flags.pop("params"), flags.pop("set")
-    results = _run(load_code(), source, overrides, flags, extra, callbacks)
+    results = _run(load_code(), source, overrides, flags, extra, callbacks, owns_process=True)
     if results.signal:
         raise SystemExit(128 + results.signal)
     return results
@@ -75,10 +72,13 @@ def _run(
     flags: dict[str, Any],
     extra: dict[str, Any],
     callbacks: Sequence[Callback],
+    owns_process: bool = False,
 ) -> Results:
     from modelzoo.common.trainer.job import execute
     from modelzoo.common.trainer.settings import Code, read_settings
 
     settings = read_settings(Code(*code), source, overrides, flags, extra)
     console.set_level(settings.run.logging if os.environ.get("RANK", "0") == "0" else "ERROR")
+    if owns_process and not settings.run.weight_store:
+        keep_freed_memory()
     return execute(Code(*code), settings, callbacks)

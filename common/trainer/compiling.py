@@ -1,6 +1,7 @@
 """`--validate_only` and `--compile_only`: compile a model that has no weights, on data that need not exist."""
 
 import json
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,8 +57,8 @@ def compile_run(code: Code, settings: Settings, device: Device) -> Results:
         inputs, training = example_inputs(model, batch), name == "train_input"
         size = settings.micro_batch_size(section)
         workloads.append(
-            Workload(weighted_loss, lambda inputs=inputs: inputs, training, size, short if training else None)
-        )  # type: ignore[misc]
-    settings.report_idle_keys(code, device.name)
+            Workload(weighted_loss, partial(tuple, inputs), training, size, short if training else None)
+        )
+    settings.report_idle_keys(code, device)
     device.compile(workloads)
     return Results(settings.model_dir, report=json.loads((settings.model_dir / "compile" / "report.json").read_text()))

@@ -117,11 +117,7 @@ def _announce(session: Session) -> None:
 
 def _compile(session: Session, evaluator: Evaluator, trainer: Trainer | None = None) -> None:
     workloads = ([trainer.workload()] if trainer else []) + evaluator.workloads()
-    limits = session.device.compile(workloads)
-    sizes = [
-        workload.micro_batch_size if isinstance(workload.micro_batch_size, int) else limit
-        for workload, limit in zip(workloads, limits, strict=True)
-    ]
+    sizes = session.device.compile(workloads)
     if trainer:
         trainer.micro_batch_size = sizes.pop(0)
         has_batch_norm = any(

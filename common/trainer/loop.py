@@ -34,7 +34,8 @@ class Trainer:
         self.session, self.evaluator, self.callbacks = session, evaluator, callbacks
         self.run, self.recipe, self.device = session.settings.run, session.settings.recipe, session.device
         self.model = self.device.model
-        self.optimizer, self.schedules = build_optimizer(self.model, self.recipe)
+        with self.device.placing():
+            self.optimizer, self.schedules = build_optimizer(self.model, self.recipe)
         self.loss_scale = LossScale(self.recipe.config, self.device)
         self.stream = BatchStream(
             session.train_loader, session.seed, self.device.ranks, self.run.steps_per_epoch, self.device.asynchronous

@@ -78,7 +78,7 @@ class Session:
             log.info("There is no evaluation data, so this run only trains.")
         randomness.seed_run(self.seed)
         model = self.device.build(lambda: make_model(code, settings))
-        settings.report_idle_keys(code, self.device.name)
+        settings.report_idle_keys(code, self.device)
         self._meet_datasets(model)
         if self.device.ranks.rank:  # the same weights on every rank, but other dropout masks
             randomness.seed_run(self.seed + self.device.ranks.rank + self.start.step * self.device.ranks.size)

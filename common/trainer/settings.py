@@ -8,23 +8,16 @@ from typing import Any, Literal
 from modelzoo.common.params.load import read_params
 from modelzoo.common.params.runconfig import Batching, Precision, RunConfig
 from modelzoo.common.params.section import schema_of
+from modelzoo.common.params.system_file import read_system
 from modelzoo.common.params.view import Params, Tracked, plain
 from modelzoo.common.pytorch.optim.from_params import Recipe, read_optimizer
 from modelzoo.console import log
-from modelzoo.device import DeviceOptions
+from modelzoo.device import Device, DeviceOptions
+from modelzoo.device.base import EAGER_OPTIONS, EMULATOR_OPTIONS
 from modelzoo.errors import InputError
 
 Reader = Callable[[Any], Any]
 
-_EMULATOR_KEYS = (
-    "system",
-    "execution_strategy",
-    "num_csx",
-    "multireplica",
-    "compile_dir",
-    "precision_opt_level",
-    "weight_store",
-)
 
 
 @dataclass
@@ -72,10 +65,12 @@ class Settings:
 
     @property
     def device_options(self) -> DeviceOptions:
-        shared = (*_EMULATOR_KEYS, "cs_ip", "validate_only", "torch_compile", "distributed_strategy", "sync_batchnorm")
+        shared = (*EMULATOR_OPTIONS[1:], "cs_ip", "validate_only", "compile_only", *EAGER_OPTIONS)
+        named = "system" in self.run.model_fields_set
         return DeviceOptions(
             half=self.precision.fp16_type if self.precision.mixed_precision else None,
             model_dir=self.model_dir,
+            system=read_system(self.run.system) if named else None,
             optimizer=self.recipe.name if self.recipe else "SGD",
             optimizer_arguments=tuple(self.recipe.arguments.items()) if self.recipe else (),
             **{key: getattr(self.run, key) for key in shared},
@@ -98,7 +93,7 @@ class Settings:
             if schema := schema_of(reader):
                 schema.read(self.params.for_section(name, section), name)
 
-    def report_idle_keys(self, code: Code, device: str, unread: bool = True) -> None:
+    def report_idle_keys(self, code: Code, device: Device, unread: bool = True) -> None:
         """Call this once the user's code has had its chance to read its keys."""
         problems = self.params.problems
         own = [
@@ -109,12 +104,9 @@ class Settings:
         keys = [key for section in own for key in section.check_unread()] if unread else []
         problems.raise_errors()
         idle = problems.no_effect.copy()
-        if device != "CSX":
-            idle += [
-                f"runconfig.{key}"
-                for key in _EMULATOR_KEYS
-                if getattr(self.run, key) != RunConfig.model_fields[key].default
-            ]
+        idle += [
+            f"runconfig.{key}" for key in device.idle_options() if getattr(self.run, key) != RunConfig.model_fields[key].default
+        ]
         if not self.precision.mixed_precision and "fp16_type" in self.precision.model_fields_set:
             idle.append("model.fp16_type (mixed_precision is off)")
         for warning in dict.fromkeys(problems.warnings):

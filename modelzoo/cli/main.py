@@ -14,6 +14,7 @@ COMMANDS = {
     "inspect": ("modelzoo.cli.inspection", "describe and check a checkpoint or a folder of shards"),
     "convert": ("modelzoo.cli.convert", "convert weights to or from Hugging Face's format"),
     "generate": ("modelzoo.cli.generate", "write text with a GPT or T5 model"),
+    "serve": ("modelzoo.cli.serve", "be the emulated system, for runs with --cs_ip"),
 }
 
 

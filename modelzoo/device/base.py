@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -11,10 +12,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
+from modelzoo.device.emulator.compiler.systems import System
 from modelzoo.device.ranks import Ranks
 from modelzoo.errors import RunError
 
 Step = Callable[..., Any]  # step(model, *inputs): takes and returns tensors, or nests of them
+
+EMULATOR_OPTIONS = ("system", "execution_strategy", "num_csx", "multireplica", "compile_dir", "precision_opt_level", "weight_store")
+EAGER_OPTIONS = ("torch_compile", "distributed_strategy", "sync_batchnorm")
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ class DeviceOptions:
     sync_batchnorm: bool = False
     # The rest is for the emulator.
     model_dir: Path | None = None  # where its reports go
-    system: str = "cs2"
+    system: System | None = None  # by default cs2, or with `cs_ip` the server's
     execution_strategy: str = "weight_streaming"
     num_csx: int = 1
     multireplica: bool = False
@@ -44,6 +49,7 @@ class DeviceOptions:
     optimizer: str = "SGD"
     optimizer_arguments: tuple[tuple[str, Any], ...] = ()
     validate_only: bool = False
+    compile_only: bool = False
     compile_dir: str | None = None
     weight_store: str | None = None
     cs_ip: str | None = None
@@ -67,9 +73,17 @@ class Device(ABC):
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         return self.model
 
+    def idle_options(self) -> tuple[str, ...]:
+        """The options that do nothing on this device."""
+        return EMULATOR_OPTIONS
+
+    def placing(self) -> AbstractContextManager[Any]:
+        """Inside, tensors made in the likeness of a weight, as an optimizer's are, go where the weights are kept."""
+        return nullcontext()
+
     def compile(self, workloads: list[Workload]) -> list[int | None]:
-        """Get ready for these steps, and return for each the most rows that the device can take at once."""
-        return [None] * len(workloads)
+        """Get ready for these steps, and return for each the most rows to give it at once."""
+        return [work.micro_batch_size if isinstance(work.micro_batch_size, int) else None for work in workloads]
 
     def start(self, optimizer: Optimizer | None) -> None:
         """The weights and the optimizer's state have been set from outside; steps follow."""

@@ -22,6 +22,8 @@ CODES = {
     "short-batch": "The last training batch of an epoch is smaller than the others.",
     "capture-failed": "The step could not be traced to its end.",
     "does-not-fit": "The model needs more memory or cores than the system has.",
+    "micro-batch": "The micro-batch that was asked for does not fit, so a smaller one is used.",
+    "offload": "Even one sample's activations do not fit, so they wait off the wafer.",
     "strategy": "The options do not suit the execution strategy.",
     "dynamic-batch": "TensorFlow: the batch has no fixed shape.",
     "finite-dataset": "TensorFlow: the training set does not repeat.",

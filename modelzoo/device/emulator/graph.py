@@ -59,6 +59,10 @@ class Node(NamedTuple):
     def results(self) -> list[int]:
         return [value for value in self.outputs if value is not None]
 
+    @property
+    def touched(self) -> list[int]:
+        return self.inputs + self.results
+
 
 def references(argument: Any) -> Iterator[int]:
     if isinstance(argument, list):

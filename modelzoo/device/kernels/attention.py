@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from modelzoo.device.kernels.dropout import Masks, draw_seed, dropout
-from modelzoo.device.kernels.registry import kernel
+from modelzoo.device.kernels.registry import held, is_narrowing, kernel
 
 SCORES_AT_ONCE = 1 << 19  # 2 MB, which stays in cache
 
@@ -61,7 +61,8 @@ def _laid_out(x: Tensor) -> Tensor:
 
 
 def _flash_fits(q: Tensor, v: Tensor, dropout_p: float, mask_grad: bool) -> bool:
-    return q.is_cpu and dropout_p == 0 and not mask_grad and q.shape[-1] == v.shape[-1] and v.numel() > 0
+    plain = dropout_p == 0 and not mask_grad and not is_narrowing()
+    return q.is_cpu and plain and q.shape[-1] == v.shape[-1] and v.numel() > 0
 
 
 def _dense_rows(*tensors: Tensor) -> list[Tensor]:
@@ -86,8 +87,8 @@ def _weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: flo
         scores = (q[part] * scale) @ k[part].mT
         if mask is not None:
             scores += mask[part]
-        weights = scores.softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
-        yield part, weights if blind is None else weights.masked_fill_(blind[part], 0)
+        weights = held(scores, "scores").softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
+        yield part, held(weights if blind is None else weights.masked_fill_(blind[part], 0), "weights")
 
 
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -147,7 +148,7 @@ def attention_backward(
         upstream = grad[part] * masks.scale
         dv[part] = kept.mT @ upstream
         mean = (grad[part] * out[part]).sum(-1, keepdim=True)
-        dscores = (upstream @ v[part].mT).mul_(kept).addcmul_(weights, mean, value=-1)
+        dscores = held((upstream @ v[part].mT).mul_(kept).addcmul_(weights, mean, value=-1), "gradient")
         torch.mul(dscores @ k[part], scale, out=dq[part])
         torch.mul(dscores.mT @ q[part], scale, out=dk[part])
         if mask_grad:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modelzoo.device.kernels.registry import kernel
+from modelzoo.device.kernels.registry import Hold, kernel
 
 ROWS, COLUMNS = 512, 2048
 
@@ -97,6 +97,31 @@ def linear_cross_entropy_step(
             dweight -= spread @ h / vocabulary
             dbias -= spread.sum() / vocabulary
         dhidden[rows] = dh
+    return loss, dhidden, dweight, dbias
+
+
+def narrow_linear_cross_entropy_step(
+    hold: Hold, scale: float, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, shares: Tensor, smoothing: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The same for the emulator, which rounds the logits, and their gradient at the loss `scale`."""
+    loss, dhidden, dweight, dbias = _shapes(hidden, weight, bias)
+    dweight.zero_()
+    counted = shares.nonzero().flatten()
+    space = hidden.new_empty(min(len(counted), ROWS), len(weight))
+    for rows in counted.split(ROWS) if len(counted) else ():
+        h, label, share = hidden[rows], labels[rows, None], shares[rows, None]
+        logits = torch.mm(h, weight.T, out=space[: len(rows)])
+        for part in (slice(start, start + 8) for start in range(0, len(rows), 8)):  # few enough to stay in cache
+            hold(logits[part] if bias is None else logits[part].add_(bias), "forward")
+            logs = logits[part].log_softmax(-1)
+            spread = smoothing * logs.mean(-1, keepdim=True) if smoothing else 0
+            loss -= (share[part] * ((1 - smoothing) * logs.gather(1, label[part]) + spread)).sum()
+            gradient = torch.exp(logs, out=logits[part]).scatter_add_(1, label[part], torch.full_like(share[part], smoothing - 1))
+            hold((gradient.sub_(smoothing / len(weight)) if smoothing else gradient).mul_(share[part] * scale), "backward")
+        dhidden[rows] = logits @ weight / scale
+        dweight.addmm_(logits.T, h, alpha=1 / scale)
+        if bias is not None:
+            dbias += logits.sum(0) / scale
     return loss, dhidden, dweight, dbias
 
 

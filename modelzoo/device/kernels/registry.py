@@ -1,11 +1,17 @@
-"""Registering a function as an op in torch's `modelzoo` namespace."""
+"""Registering a function as an op in torch's `modelzoo` namespace, and letting the emulator round inside it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _library = torch.library.Library("modelzoo", "DEF")
+
+Hold = Callable[[Tensor, str], None]  # rounds in place, given the tensor and a word for what it is
+_hold: ContextVar[Hold | None] = ContextVar("hold", default=None)
 
 
 def kernel(shapes: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -22,3 +28,23 @@ def kernel(shapes: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callabl
         return getattr(torch.ops.modelzoo, name).default
 
     return register
+
+
+@contextmanager
+def narrowing(hold: Hold) -> Iterator[None]:
+    token = _hold.set(hold)
+    try:
+        yield
+    finally:
+        _hold.reset(token)
+
+
+def is_narrowing() -> bool:
+    return _hold.get() is not None
+
+
+def held(tensor: Tensor, what: str) -> Tensor:
+    """Mark a value inside a kernel that the emulated device may hold in 16 bits."""
+    if (hold := _hold.get()) and tensor.dtype == torch.float32:
+        hold(tensor, what)
+    return tensor

@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
 from modelzoo.device.base import Step
-from modelzoo.device.emulator import frozen
+from modelzoo.device.emulator.tracing import frozen
 from modelzoo.device.emulator.arguments import NotPlainData
 from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.graph import Graph, Source
-from modelzoo.device.emulator.hooks import tracing
-from modelzoo.device.emulator.recorder import Recorder, is_users
+from modelzoo.device.emulator.tracing.hooks import tracing
+from modelzoo.device.emulator.tracing.recorder import Recorder, is_users
 from modelzoo.device.host import HostCall, deferred_host_calls
 
 Slots = dict[str, tuple[dict[str, Any], str]]  # a tensor's name, and the mapping and key that hold it
@@ -135,6 +135,8 @@ def _trace(
                     graph.rebound[name] = recorder.value_of(holder[key])
                     if name not in stand_ins and (place := tuple(name.rpartition(".")[::2])) in before:
                         recorder.findings.append(frozen.frozen_finding(_maker(graph, name), (place[0], place[1])))
+            used = {*graph.outputs, *graph.rebound.values(), *(value for node in graph.nodes for value in node.inputs)}
+            graph.state = {name: value for name, value in graph.state.items() if value in used}
         after = {} if watch else frozen.python_values(model)
     return result, recorder, {place: value for place, value in after.items() if before.get(place, value) != value}
 

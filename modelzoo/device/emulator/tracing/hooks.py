@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from modelzoo.device.emulator.recorder import HOST_READ_FIX, Recorder
+from modelzoo.device.emulator.tracing.recorder import HOST_READ_FIX, Recorder
 from modelzoo.device.kernels.attention import FusedAttention
 from modelzoo.device.kernels.registry import kernel
 
@@ -28,7 +28,7 @@ def get_random_state(anchor: Tensor) -> Tensor:
 
 @kernel(lambda state: state.new_empty(0))
 def set_random_state(state: Tensor) -> Tensor:
-    torch.default_generator.set_state(state)
+    torch.default_generator.set_state(state.cpu())
     return state.new_empty(0)
 
 

@@ -1,21 +1,18 @@
 """Running a graph, one op after another, freeing each value after its last use."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from modelzoo.device.emulator import hooks  # noqa: F401 (registers the random-state ops)
 from modelzoo.device.emulator.arguments import decode
 from modelzoo.device.emulator.graph import Graph, Node, references
-
-
-class Observer:
-    """Sees each node just after it has run, and may change its results in place."""
-
-    def after(self, index: int, tensors: list[Any]) -> None:
-        raise NotImplementedError
+from modelzoo.device.emulator.ops import kind_of
+from modelzoo.device.emulator.runtime.rounding import Rounding
+from modelzoo.device.emulator.tracing import hooks  # noqa: F401 (registers the random-state ops)
 
 
 class _Instruction(NamedTuple):
@@ -26,6 +23,7 @@ class _Instruction(NamedTuple):
     kwargs: dict[str, Any]
     tensor_kwargs: dict[str, Any]
     outputs: list[int | None]
+    weights: list[int]  # those that it reads
     gradients: list[tuple[str, int]]  # those that are final after this node
     dead: list[int]
 
@@ -37,38 +35,67 @@ def resolve(op: str) -> Any:
 
 class Executor:
     def __init__(self, graph: Graph, device: torch.device | None = None) -> None:
-        self.graph = graph
+        self.graph, values = graph, graph.values
         self.device = device or torch.device("cpu")
+        self._weights = {values[value].storage for value in graph.parameters.values()}
         self._program = [self._prepare(node) for node in graph.nodes]
 
         last_use, last_touch = {}, {}
         for index, node in enumerate(graph.nodes):
-            for value in node.inputs + node.results:
-                last_use[value] = last_touch[graph.values[value].storage] = index
+            for value in node.touched:
+                last_use[value] = last_touch[values[value].storage] = index
         for name, value in graph.gradients.items():
-            last_use[value] = last_touch.get(graph.values[value].storage, len(graph.nodes) - 1)
+            last_use[value] = last_touch.get(values[value].storage, len(graph.nodes) - 1)
             self._program[last_use[value]].gradients.append((name, value))
         kept = {*graph.outputs, *graph.rebound.values()}
         for value, index in last_use.items():
             if value not in kept:
                 self._program[index].dead.append(value)
 
+        given = [*graph.inputs, *graph.parameters.values(), *graph.state.values()]
+        owners = Counter(values[value].storage for value in (*graph.gradients.values(), *kept, *given))
+        # Nothing else refers to the memory of these, so whoever is handed one may keep it.
+        self.sole_gradients = {name for name, value in graph.gradients.items() if owners[values[value].storage] == 1}
+
     def _prepare(self, node: Node) -> _Instruction:
         def constant(argument: Any) -> bool:
             return next(references(argument), None) is None
 
         variable = [(position, argument) for position, argument in enumerate(node.args) if not constant(argument)]
+        reads = () if kind_of(node) == "view" else node.inputs
         return _Instruction(
-            op=resolve(node.op),
+            op=self._elsewhere(node) if self.device.type == "cuda" else resolve(node.op),
             args=[decode(argument, [], self.device) if constant(argument) else argument for argument in node.args],
             tensor_args=[(position, arg["value"]) for position, arg in variable if isinstance(arg, dict)],
             nested_args=[position for position, argument in variable if isinstance(argument, list)],
             kwargs={name: decode(arg, [], self.device) for name, arg in node.kwargs.items() if constant(arg)},
             tensor_kwargs={name: argument for name, argument in node.kwargs.items() if not constant(argument)},
             outputs=node.outputs,
+            weights=[value for value in reads if self.graph.values[value].storage in self._weights],
             gradients=[],
             dead=[],
         )
+
+    def _elsewhere(self, node: Node) -> Callable[..., Any]:
+        """A graph is captured for the CPU: its views count on the CPU's layouts, and its draws on the CPU's generator."""
+        op, draws = resolve(node.op), kind_of(node) == "random" or node.name == "native_dropout"
+
+        def laid_out(tensor: Any, output: int | None) -> Any:
+            value = None if output is None else self.graph.values[output]
+            if value is None or tuple(tensor.shape) != value.shape or (tensor.is_cuda and tensor.stride() == value.strides):
+                return tensor
+            return torch.empty_strided(value.shape, value.strides, dtype=tensor.dtype, device=self.device).copy_(tensor)
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if draws:
+                result = op(*tree_map_only(Tensor, Tensor.cpu, args), **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+            else:
+                result = op(*args, **kwargs)
+            if node.name.endswith("_"):
+                return args[0].copy_(result) if draws else result
+            return [laid_out(*pair) for pair in zip(tree_leaves(result), node.outputs, strict=True)]
+
+        return op if kind_of(node) == "view" else run
 
     @torch.no_grad()
     def run(
@@ -77,9 +104,13 @@ class Executor:
         state: Mapping[str, Tensor],
         loss_scale: Tensor | None = None,
         on_gradient: Callable[[str, Tensor], None] = lambda name, gradient: None,
-        observers: tuple[Observer, ...] = (),
+        rounding: Rounding | None = None,
+        release: Callable[..., None] | None = None,
     ) -> tuple[list[Tensor], dict[str, Tensor]]:
-        """Return the outputs and the rebound state. Each gradient goes to `on_gradient` as soon as it is final."""
+        """Return the outputs and the rebound state.
+
+        Each gradient goes to `on_gradient` as soon as it is final, and each weight to `release` after each use.
+        """
         graph = self.graph
         tensors: list[Any] = [None] * len(graph.values)
         for value, tensor in zip(graph.inputs, inputs, strict=True):
@@ -88,21 +119,19 @@ class Executor:
             tensors[value] = state[name].detach()
         if graph.loss_scale is not None:
             seed = torch.ones(()) if loss_scale is None else loss_scale
-            tensors[graph.loss_scale] = seed.to(
-                self.device, getattr(torch, graph.values[graph.loss_scale].dtype), copy=True
-            )
+            tensors[graph.loss_scale] = seed.to(self.device, getattr(torch, graph.values[graph.loss_scale].dtype), copy=True)
 
         for index, step in enumerate(self._program):
-            self._execute(step, tensors)
-            for observer in observers:
-                observer.after(index, tensors)
+            self._execute(index, step, tensors, rounding)
+            if release:
+                release(*(tensors[value] for value in step.weights))
             for name, value in step.gradients:
                 on_gradient(name, tensors[value])
             for value in step.dead:
                 tensors[value] = None
         return [tensors[value] for value in graph.outputs], {name: tensors[v] for name, v in graph.rebound.items()}
 
-    def _execute(self, step: _Instruction, tensors: list[Any]) -> None:
+    def _execute(self, index: int, step: _Instruction, tensors: list[Any], rounding: Rounding | None) -> None:
         args, kwargs = step.args.copy(), step.kwargs
         for position, value in step.tensor_args:
             args[position] = tensors[value]
@@ -110,8 +139,7 @@ class Executor:
             args[position] = decode(args[position], tensors, self.device)
         if step.tensor_kwargs:
             kwargs = kwargs | {name: decode(arg, tensors, self.device) for name, arg in step.tensor_kwargs.items()}
-        result = step.op(*args, **kwargs)
-        results = [result] if isinstance(result, Tensor) else torch.utils._pytree.tree_leaves(result)
-        for output, tensor in zip(step.outputs, results, strict=True):
+        result = rounding.call(index, step.op, args, kwargs) if rounding else step.op(*args, **kwargs)
+        for output, tensor in zip(step.outputs, [result] if isinstance(result, Tensor) else tree_leaves(result), strict=True):
             if output is not None:
                 tensors[output] = tensor

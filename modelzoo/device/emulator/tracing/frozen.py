@@ -11,7 +11,7 @@ from torch import nn
 
 from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.graph import Source
-from modelzoo.device.emulator.recorder import Recorder
+from modelzoo.device.emulator.tracing.recorder import Recorder
 
 Place = tuple[str, str]  # a module's path and an attribute's name
 

@@ -1,0 +1,1 @@
+"""Executing a `Graph`, with the numerics and the weight store of the device."""

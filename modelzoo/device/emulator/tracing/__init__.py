@@ -1,0 +1,1 @@
+"""From a PyTorch step to a `Graph`."""
