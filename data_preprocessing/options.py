@@ -131,13 +131,22 @@ class Options:
         shortest = 2 if self.task in ("lm", "finetune", "translation") else 8
         for wrong, message in (
             (self.task in TOKENIZED and not self.tokenizer, "Name a --tokenizer, such as openai-community/gpt2."),
-            (self.task in TOKENIZED and not shortest <= self.max_seq_length <= MAX_LENGTH, f"--max_seq_length must be from {shortest} to {MAX_LENGTH:,}."),
+            (
+                self.task in TOKENIZED and not shortest <= self.max_seq_length <= MAX_LENGTH,
+                f"--max_seq_length must be from {shortest} to {MAX_LENGTH:,}.",
+            ),
             (self.val_fraction >= 1, "--val_fraction is a share below 1, such as 0.05."),
             (self.val_fraction and self.val_input, "Give --val_fraction or --val_input, not both."),
-            (self.document_end == "pattern" and not self.document_pattern, "--document_end pattern needs a --document_pattern."),
+            (
+                self.document_end == "pattern" and not self.document_pattern,
+                "--document_end pattern needs a --document_pattern.",
+            ),
             (not self.doc_stride or not self.shard_mb, "--doc_stride and --shard_mb must be above 0."),
-            (self.resize and not re.fullmatch(r"[1-9]\d{0,4}x[1-9]\d{0,4}", self.resize), "--resize takes HEIGHTxWIDTH, such as 256x256."),
-        ):  # fmt: skip
+            (
+                self.resize and not re.fullmatch(r"[1-9]\d{0,4}x[1-9]\d{0,4}", self.resize),
+                "--resize takes HEIGHTxWIDTH, such as 256x256.",
+            ),
+        ):
             if wrong:
                 raise InputError(message)
         try:

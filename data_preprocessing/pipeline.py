@@ -154,7 +154,8 @@ def _nothing_left(split: str, counts: Counter[str]) -> InputError:
         f"{number} {key.removeprefix('dropped/')}" for key, number in counts.items() if key.startswith("dropped/")
     )
     return InputError(
-        f"The {split} input leaves nothing to write{f' (dropped: {reasons})' if reasons else ''}. Check the input and --max_seq_length."
+        f"The {split} input leaves nothing to write{f' (dropped: {reasons})' if reasons else ''}. "
+        "Check the input and --max_seq_length."
     )
 
 

@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     def refuse(key: str, message: str) -> None:
         problems.error(written(settings, key) if key in settings else "", message)
 
-    kind = (settings.get("mode"), settings.get("training_objective"))
+    kind: Any = (settings.get("mode"), settings.get("training_objective"))
     if kind not in TASKS:
         refuse(
             "mode",

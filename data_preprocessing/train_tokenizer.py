@@ -46,7 +46,8 @@ def _wordpiece(texts: Texts, options: Options) -> str:
     built.train_from_iterator(
         texts(), trainers.WordPieceTrainer(vocab_size=options.vocab_size, special_tokens=first, show_progress=False)
     )
-    return word_pieces(sorted(built.get_vocab(), key=built.token_to_id), options.lowercase)
+    ids = built.get_vocab()
+    return word_pieces(sorted(ids, key=ids.__getitem__), options.lowercase)
 
 
 def _unigram(texts: Texts, options: Options) -> str:

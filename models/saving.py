@@ -28,7 +28,8 @@ def write_hugging_face(opened: Opened, assets: dict[str, str], folder: Path) -> 
     conversion = getattr(model, "conversion", None)
     if conversion is None or conversion.hugging_face is None:
         raise InputError(f"transformers has no counterpart of {type(model).__name__}. For our format, end DST in .mdl.")
-    tensors, refusal = {}, None
+    tensors: dict[str, Any] = {}
+    refusal = None
     for name, weight in model.named_parameters():  # a tied weight comes once, as transformers wants
         try:
             tensors |= conversion.hugging_face.theirs(name, weight.detach().clone())

@@ -44,7 +44,9 @@ def tiny(name, *overrides, exact=False):
     params["runconfig"] |= {"log_steps": 1, "eval_steps": 2, "eval_frequency": 1.0, "checkpoint_steps": 0}
     if exact:
         params["optimizer"] = {"optimizer_type": "SGD", "learning_rate": 0.05, "momentum": 0.9, "max_gradient_norm": 1}
-        rates = {"fc_mnist": ["dropout"], "gpt2": ["dropout_rate", "attention_dropout_rate"]}.get(name, ["dropout_rate"])
+        rates = {"fc_mnist": ["dropout"], "gpt2": ["dropout_rate", "attention_dropout_rate"]}.get(
+            name, ["dropout_rate"]
+        )
         params["model"] |= dict.fromkeys(rates + ["task_dropout"] * (name == "bert/classifier"), 0)
     return plain(load_params(params, overrides))
 

@@ -30,7 +30,9 @@ from modelzoo.errors import InputError, RunError
 from modelzoo.models import load
 
 
-@pytest.mark.parametrize("name, device", [("bert", "CPU"), ("bert", "CSX"), ("fc_mnist", "CPU"), ("t5", "CPU"), ("unet", "CPU")])
+@pytest.mark.parametrize(
+    "name, device", [("bert", "CPU"), ("bert", "CSX"), ("fc_mnist", "CPU"), ("t5", "CPU"), ("unet", "CPU")]
+)
 def test_ten_and_ten_steps_equal_twenty(name, device):
     params = tiny(name, "train_input.num_workers=2", "train_input.num_samples=56")  # an epoch is 7 steps
     train(name, params, 10, device, model_dir="halves")
@@ -87,17 +89,24 @@ LOADERS = {
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_users_loader_resumes_exactly(kind, capsys):
     def run(steps, model_dir):
-        return fit(Line, lambda params: LOADERS[kind](), "model.dropout=0.3", max_steps=steps, model_dir=model_dir).losses
+        return fit(
+            Line, lambda params: LOADERS[kind](), "model.dropout=0.3", max_steps=steps, model_dir=model_dir
+        ).losses
 
     whole = run(14, "whole")
     assert [run(steps, "pieces") for steps in (4, 7, 14)][-1] == whole
     assert ("are read again" in capsys.readouterr().out) == (kind.startswith("iterable") or kind == "list")
-    assert kind != "workers" or whole == fit(Line, lambda params: LOADERS["plain"](), "model.dropout=0.3", max_steps=14).losses
+    assert (
+        kind != "workers"
+        or whole == fit(Line, lambda params: LOADERS["plain"](), "model.dropout=0.3", max_steps=14).losses
+    )
 
 
 def test_a_loaders_own_generator_gives_the_order_it_would_alone():
     def loader(params):
-        return DataLoader(points({"batch_size": 1}).dataset, 10, shuffle=True, generator=torch.Generator().manual_seed(4))
+        return DataLoader(
+            points({"batch_size": 1}).dataset, 10, shuffle=True, generator=torch.Generator().manual_seed(4)
+        )
 
     alone = loader({})
     assert fit(Line, loader).losses == fit(Line, lambda params: [*alone, *alone]).losses
@@ -142,13 +151,18 @@ def test_a_signal_to_the_whole_job_then_the_same_command(number):
     out = job.communicate(timeout=60)[0]
     assert job.returncode == (-9 if number == signal.SIGKILL else 128 + number)
     if number != signal.SIGKILL:
-        assert "the same command carries on" in out and Path(f"run/checkpoint_{len(Results(Path('run')).losses)}.mdl").exists()
+        assert (
+            "the same command carries on" in out
+            and Path(f"run/checkpoint_{len(Results(Path('run')).losses)}.mdl").exists()
+        )
     assert "Resuming from" in python(*command)
     assert Results(Path("run")).losses == expected.losses
     assert Results(Path("run")).history[-1] == expected.history[-1]
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-5], lambda data: data[:-1] + bytes([data[-1] ^ 1]), lambda data: b""])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-5], lambda data: data[:-1] + bytes([data[-1] ^ 1]), lambda data: b""]
+)
 def test_a_damaged_newest_file_falls_back(damage, capsys):
     whole = fit(max_steps=12).losses
     newest = fit(model_dir="run", checkpoint_steps=4).checkpoint
@@ -184,7 +198,11 @@ def test_changed_params_are_printed_and_a_changed_shape_refused(capsys):
     train("gpt2", tiny("gpt2", "optimizer.learning_rate=0", "model.dropout_rate=0.2"), 3, model_dir="run")
     assert "model.dropout_rate: 0.1 -> 0.2" in capsys.readouterr().out
     assert_close(load("run/checkpoint_3.mdl").state_dict(), load("run/checkpoint_2.mdl").state_dict(), rtol=0, atol=0)
-    for change, message in [("model.filter_size=32", r"\[256, 64\] there and \[32, 64\] here"), ("model.num_heads=2", "4 -> 2"), ("optimizer.optimizer_type=Adam", "trained with AdamW")]:
+    for change, message in [
+        ("model.filter_size=32", r"\[256, 64\] there and \[32, 64\] here"),
+        ("model.num_heads=2", "4 -> 2"),
+        ("optimizer.optimizer_type=Adam", "trained with AdamW"),
+    ]:
         with pytest.raises(InputError, match=message):
             train("gpt2", tiny("gpt2", change), 4, model_dir="run")
 
@@ -237,7 +255,7 @@ def test_fine_tuning_starts_at_step_0_and_resumes_with_the_same_command():
 
 def test_weights_that_match_nothing_are_an_error():
     other = fit().checkpoint
-    with pytest.raises(InputError, match="No weight in .* matches"):
+    with pytest.raises(InputError, match=r"No weight in .* matches"):
         train("fc_mnist", checkpoint_path=other, load_checkpoint_states="model", disable_strict_checkpoint_loading=True)
 
 
@@ -245,7 +263,9 @@ def test_tied_weights_are_one_tensor_and_the_tokenizer_travels():
     results = train("bert", None, 2)
     with safe_open(results.checkpoint, "pt") as stored:
         names = [name for name in stored.keys() if name.startswith("model/")]  # noqa: SIM118
-        assert sum(stored.get_tensor(name).numel() for name in names) == sum(w.numel() for w in results.model.parameters())
+        assert sum(stored.get_tensor(name).numel() for name in names) == sum(
+            w.numel() for w in results.model.parameters()
+        )
     model = load(results.checkpoint)
     assert model.mlm_head.weight is model.bert.embedding.word_embeddings.weight and not model.training
     assert_close(model.state_dict(), results.model.state_dict(), rtol=0, atol=0)

@@ -73,7 +73,9 @@ def test_a_fork_runs_its_own_edited_code(source):
     main(["new", "my_model", "--from", source])
     path = Path("my_model/model.py")
     name = re.search(r"build_model = (\w+)", path.read_text())[1]
-    path.write_text(path.read_text() + f"\nplain = {name}.forward\n{name}.forward = lambda *args: plain(*args) + 1000\n")
+    path.write_text(
+        path.read_text() + f"\nplain = {name}.forward\n{name}.forward = lambda *args: plain(*args) + 1000\n"
+    )
     folder = ModelFolder("my_model")
     results = run(*folder.code(), params="my_model/params.yaml", max_steps=1, mode="train")
     assert results.losses[0] > 100
@@ -98,7 +100,20 @@ def test_generate_and_inspect_a_trained_model(capsys):
     texts = []
     for seed in ("1", "1", "2"):
         capsys.readouterr()
-        main(["generate", "model_dir", "--prompt", "The loop", "--max_new_tokens", "80", "--seed", seed, "--top_p", "0.9"])
+        main(
+            [
+                "generate",
+                "model_dir",
+                "--prompt",
+                "The loop",
+                "--max_new_tokens",
+                "80",
+                "--seed",
+                seed,
+                "--top_p",
+                "0.9",
+            ]
+        )
         texts.append(capsys.readouterr().out)
     assert texts[0].startswith("The loop") and texts[0] == texts[1] != texts[2]
     main(["inspect", "model_dir"])
@@ -122,6 +137,10 @@ def test_the_porting_guide_runs_unchanged(data, device):
         (raw := Path(f"data/mnist/{split}/MNIST/raw")).mkdir(parents=True)
         for path in DIGITS.glob("*.gz"):
             (raw / path.stem).write_bytes(gzip.decompress(path.read_bytes()))
-    own = [f"--set={section}_input.{key}" for section in ("train", "eval") for key in ("num_classes=10", "num_examples=300")]
+    own = [
+        f"--set={section}_input.{key}"
+        for section in ("train", "eval")
+        for key in ("num_classes=10", "num_examples=300")
+    ]
     python("run.py", device, "--params", "params.yaml", "--max_steps", "4", *own * (data == "random"))
     assert [record["loss"] for record in Results(Path("model_dir")).history] == pytest.approx([2.3, 2.3], abs=0.1)

@@ -24,11 +24,19 @@ def value_and_gradients(function, tensors, *rest):
     return out, [x.grad for x in leaves if x is not None and x.requires_grad]
 
 
-@given(st.sampled_from([None, (4, 6), (1, 2, 4, 6), (3, 1, 1, 6), (3, 2, 4, 6)]), st.sampled_from([0, 0.3]), st.booleans(), st.booleans())
+@given(
+    st.sampled_from([None, (4, 6), (1, 2, 4, 6), (3, 1, 1, 6), (3, 2, 4, 6)]),
+    st.sampled_from([0, 0.3]),
+    st.booleans(),
+    st.booleans(),
+)
 def test_attention(mask_shape, p, causal, one_row_at_a_time):
     torch.manual_seed(0)
     mask = mask_shape and torch.randn(mask_shape).masked_fill(torch.rand(mask_shape) < 0.6, -math.inf)
-    tensors, rest = [torch.randn(3, 2, 4, 8), torch.randn(3, 2, 6, 8), torch.randn(3, 2, 6, 8), mask], (p, causal and mask is None, 0.4)
+    tensors, rest = (
+        [torch.randn(3, 2, 4, 8), torch.randn(3, 2, 6, 8), torch.randn(3, 2, 6, 8), mask],
+        (p, causal and mask is None, 0.4),
+    )
     with mock.patch.object(attention, "SCORES_AT_ONCE", 1 if one_row_at_a_time else 1000):
         fused = value_and_gradients(attention.FusedAttention.apply, tensors, *rest)
     assert_close(fused, value_and_gradients(lambda *args: kernels.plain_attention(*args)[0], tensors, *rest))
@@ -37,7 +45,11 @@ def test_attention(mask_shape, p, causal, one_row_at_a_time):
 @given(st.booleans(), st.sampled_from([0.0, 0.1]), st.sampled_from([0.0, 0.7, 1.0]), st.sampled_from([1, 30]))
 def test_linear_cross_entropy(bias, smoothing, counted, size):
     torch.manual_seed(0)
-    tensors = [torch.randn(3, 7, 8).double() * size, torch.randn(50, 8).double(), torch.randn(50).double() if bias else None]
+    tensors = [
+        torch.randn(3, 7, 8).double() * size,
+        torch.randn(50, 8).double(),
+        torch.randn(50).double() if bias else None,
+    ]
     shares = torch.rand(3, 7).double() * (torch.rand(3, 7) < counted)
     rest = (torch.randint(50, (3, 7)).masked_fill(shares == 0, -100), shares, smoothing)
     with mock.patch.multiple(cross_entropy, ROWS=4, COLUMNS=16):
@@ -52,7 +64,7 @@ def test_dropout_keeps_the_mean_and_follows_torchs_seed(p):
     out = kernels.dropout(x, p)
     out.sum().backward()
     assert (out == 0).float().mean().item() == pytest.approx(p, abs=0.005)
-    assert out.mean().item() == pytest.approx(p < 1, abs=0.01) and x.grad.equal(out)
+    assert out.mean().item() == pytest.approx(float(p < 1), abs=0.01) and x.grad.equal(out)
     assert p == 1 or not kernels.dropout(x, p).equal(out)
     torch.manual_seed(3)
     assert kernels.dropout(x, p).equal(out)

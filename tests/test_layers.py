@@ -30,7 +30,9 @@ def test_signatures_are_torchs(name, method):
 
 
 def sequence(length, width, layout):
-    return torch.randn({"unbatched": (length, width), "first": (B, length, width), "second": (length, B, width)}[layout])
+    return torch.randn(
+        {"unbatched": (length, width), "first": (B, length, width), "second": (length, B, width)}[layout]
+    )
 
 
 def mask(kind, *shape):
@@ -48,7 +50,9 @@ def twins(build):
         models.append(build(module))
     assert list(models[0].state_dict()) == list(models[1].state_dict())
     assert_close(models[0].state_dict(), models[1].state_dict(), rtol=0, atol=0)
-    models[1].load_state_dict({key: value + 0.1 * torch.randn_like(value) for key, value in models[0].state_dict().items()})
+    models[1].load_state_dict(
+        {key: value + 0.1 * torch.randn_like(value) for key, value in models[0].state_dict().items()}
+    )
     models[0].load_state_dict(models[1].state_dict())
     return models
 
@@ -72,7 +76,9 @@ layouts = st.sampled_from(["unbatched", "first", "second"])
 def test_attention(layout, source, attn_kind, padding_kind, flags):
     bias, add_bias_kv, add_zero_attn, need_weights, average, per_head, is_causal = flags
     kdim, vdim = (6, 10) if source == "widths" else (D, D)
-    models = twins(lambda m: m.MultiheadAttention(D, H, 0.0, bias, add_bias_kv, add_zero_attn, kdim, vdim, layout == "first"))
+    models = twins(
+        lambda m: m.MultiheadAttention(D, H, 0.0, bias, add_bias_kv, add_zero_attn, kdim, vdim, layout == "first")
+    )
     query, keys = sequence(T, D, layout), T if source == "self" else S
     inputs = [query] * 3 if source == "self" else [query, sequence(S, kdim, layout), sequence(S, vdim, layout)]
     rows = () if layout == "unbatched" else (B,)
@@ -84,10 +90,23 @@ def test_attention(layout, source, attn_kind, padding_kind, flags):
 
 
 @settings(max_examples=200)
-@given(st.sampled_from(NAMES[1:]), layouts, st.sampled_from(["relu", "gelu", torch.tanh]), mask_kinds, mask_kinds, st.tuples(flag, flag, flag))
+@given(
+    st.sampled_from(NAMES[1:]),
+    layouts,
+    st.sampled_from(["relu", "gelu", torch.tanh]),
+    mask_kinds,
+    mask_kinds,
+    st.tuples(flag, flag, flag),
+)
 def test_blocks_and_stacks(name, layout, activation, attn_kind, padding_kind, flags):
     norm_first, bias, is_causal = flags
-    options = {"dropout": 0.0, "activation": activation, "batch_first": layout == "first", "norm_first": norm_first, "bias": bias}
+    options = {
+        "dropout": 0.0,
+        "activation": activation,
+        "batch_first": layout == "first",
+        "norm_first": norm_first,
+        "bias": bias,
+    }
 
     def build(module):
         if name == "Transformer":
@@ -109,11 +128,18 @@ def test_blocks_and_stacks(name, layout, activation, attn_kind, padding_kind, fl
         compare(models, inputs, tgt_mask=own, tgt_key_padding_mask=padding, tgt_is_causal=is_causal, **masks)
 
 
-@given(st.sampled_from([None, "relative", "rotary", "alibi"]), flag, flag, st.lists(st.integers(1, 4), min_size=1, max_size=4))
+@given(
+    st.sampled_from([None, "relative", "rotary", "alibi"]),
+    flag,
+    flag,
+    st.lists(st.integers(1, 4), min_size=1, max_size=4),
+)
 def test_cached_decoding_equals_full_decoding(positions, cross, gradients, pieces):
     torch.manual_seed(0)
     embedding = layers.EmbeddingLayer(9, D, position_embedding_type=positions, num_heads=H, rotary_dim=2)
-    block = layers.TransformerDecoderLayer(D, H, 12, 0.0, "swiglu", batch_first=True, add_cross_attention=cross, norm_layer="rmsnorm")
+    block = layers.TransformerDecoderLayer(
+        D, H, 12, 0.0, "swiglu", batch_first=True, add_cross_attention=cross, norm_layer="rmsnorm"
+    )
     decoder, memory = layers.TransformerDecoder(block, 2), torch.randn(B, S, D) if cross else None
 
     def decode(x, cache=None):
@@ -123,12 +149,18 @@ def test_cached_decoding_equals_full_decoding(positions, cross, gradients, piece
 
     x, cache = torch.randn(B, sum(pieces), D), layers.KVCache()
     with torch.set_grad_enabled(gradients):
-        assert_close(torch.cat([decode(piece, cache) for piece in x.split(pieces, 1)], 1), decode(x), rtol=1e-5, atol=1e-5)
+        assert_close(
+            torch.cat([decode(piece, cache) for piece in x.split(pieces, 1)], 1), decode(x), rtol=1e-5, atol=1e-5
+        )
 
 
 @pytest.mark.parametrize(
     "extras, scale",
-    [({}, 6**-0.5), ({"attention_type": "dot_product"}, 1), ({"scale_qk_dot_by_d": True, "attention_logits_alpha": 3}, 0.5)],
+    [
+        ({}, 6**-0.5),
+        ({"attention_type": "dot_product"}, 1),
+        ({"scale_qk_dot_by_d": True, "attention_logits_alpha": 3}, 0.5),
+    ],
 )
 def test_inner_width_scaling_and_position_bias(extras, scale):
     layer = layers.MultiheadAttention(D, H, batch_first=True, inner_dim=12, use_projection_bias=False, **extras)
@@ -143,17 +175,24 @@ def test_inner_width_scaling_and_position_bias(extras, scale):
 @pytest.mark.parametrize("need_weights", [False, True])
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_a_fully_padded_row_gives_no_nan(dtype, need_weights, dropout):
-    layer, x = layers.MultiheadAttention(D, H, dropout, batch_first=True, dtype=dtype), torch.randn(2, T, D, dtype=dtype)
+    layer, x = (
+        layers.MultiheadAttention(D, H, dropout, batch_first=True, dtype=dtype),
+        torch.randn(2, T, D, dtype=dtype),
+    )
     out = layer(x, x, x, torch.tensor([[True] * T, [False] * T]), need_weights)[0]
     out.sum().backward()
     assert out.isfinite().all() and all(weight.grad.isfinite().all() for weight in layer.parameters())
 
 
-@pytest.mark.parametrize("options", [{"need_weights": True}, {"need_weights": False}, {"key_padding_mask": torch.zeros(T) > 0}])
+@pytest.mark.parametrize(
+    "options", [{"need_weights": True}, {"need_weights": False}, {"key_padding_mask": torch.zeros(T) > 0}]
+)
 def test_huge_scores_do_not_leak_the_future(options):
     layer, x = layers.MultiheadAttention(D, H), torch.randn(T, D) * 500
     changed = torch.cat([x[:-1], -3 * x[-1:]])
-    assert layer(x, x, x, is_causal=True, **options)[0][:-1].equal(layer(changed, changed, changed, is_causal=True, **options)[0][:-1])
+    assert layer(x, x, x, is_causal=True, **options)[0][:-1].equal(
+        layer(changed, changed, changed, is_causal=True, **options)[0][:-1]
+    )
 
 
 def test_activation_checkpointing_changes_nothing_even_with_dropout():
@@ -168,7 +207,9 @@ def test_activation_checkpointing_changes_nothing_even_with_dropout():
 
 def test_an_initializer_makes_the_copies_in_a_stack_differ():
     normal = {"name": "normal", "std": 0.5}
-    first, second = layers.TransformerEncoder(layers.TransformerEncoderLayer(64, H, 64, ffn_initializer=normal), 2).layers
+    first, second = layers.TransformerEncoder(
+        layers.TransformerEncoderLayer(64, H, 64, ffn_initializer=normal), 2
+    ).layers
     assert not first.linear1.weight.equal(second.linear1.weight)
     assert second.linear1.weight.std().item() == pytest.approx(0.5, rel=0.1)
 
@@ -227,11 +268,17 @@ X = torch.zeros(T, B, D)
         (lambda: layers.MultiheadAttention(D, H, iner_dim=4), "Did you mean 'inner_dim'"),
         (lambda: layers.MultiheadAttention(D, H)(X, X[:, :2], X), r"key: expected shape \[4, 3, 8\], got \[4, 2, 8\]"),
         (lambda: layers.MultiheadAttention(D, H)(X, X, X, torch.ones(B, T).int()), "key_padding_mask: expected bool"),
-        (lambda: layers.TransformerEncoderLayer(D, H)(X, torch.zeros(2, 2)), r"src_mask: expected shape \[4, 4\].*got \[2, 2\]"),
+        (
+            lambda: layers.TransformerEncoderLayer(D, H)(X, torch.zeros(2, 2)),
+            r"src_mask: expected shape \[4, 4\].*got \[2, 2\]",
+        ),
         (lambda: layers.TransformerEncoderLayer(D, H, activation="gleu"), "Did you mean 'gelu'"),
         (lambda: layers.TransformerEncoderLayer(D, H, dropout=2), "dropout: expected a probability"),
         (lambda: layers.TransformerDecoderLayer(D, H)(X), "memory: expected a tensor.*got NoneType"),
-        (lambda: layers.EmbeddingLayer(5, D, max_position_embeddings=2)(torch.zeros(1, 3).long()), r"\(2\) positions, got 3"),
+        (
+            lambda: layers.EmbeddingLayer(5, D, max_position_embeddings=2)(torch.zeros(1, 3).long()),
+            r"\(2\) positions, got 3",
+        ),
     ],
 )
 def test_errors_name_the_argument(call, message):

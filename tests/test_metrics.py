@@ -14,7 +14,7 @@ from modelzoo.models.bert.token_classifier.metrics import entities
 @needs_shared
 def test_golden_metrics():
     cases = json.loads((SHARED / "compat/golden/metrics.json").read_text())["cases"]
-    assert len(cases) == 17
+    assert len(cases) == 16
     for case in cases:
         metric, total, weight = getattr(metrics, case["metric"])(**case["args"]), 0, 0
         for update, expected in zip(case["updates"], case["value_after_update"], strict=True):
@@ -22,14 +22,21 @@ def test_golden_metrics():
             metric(**update)
             weights = update.get("weights")
             if "num_classes" not in case["args"] and weights is not None:  # we divide by the weights' sum
-                total += update["loss"] if "loss" in update else (weights * (update["labels"] == update["predictions"])).sum()
+                total += (
+                    update["loss"]
+                    if "loss" in update
+                    else (weights * (update["labels"] == update["predictions"])).sum()
+                )
                 weight += weights.sum()
                 if not set(weights.flatten().tolist()) <= {0, 1}:
                     expected = float((total / weight).exp() if "loss" in update else total / weight)
             assert metric.compute() == pytest.approx(expected, rel=1e-5), case["metric"]
 
 
-@pytest.mark.parametrize("options, expected", [({}, 4 / 6), ({"average_type": "macro"}, (0.5 + 0.8 + 2 / 3 + 0) / 4), ({"beta": 2, "ignore_labels": [0]}, 0.75)])
+@pytest.mark.parametrize(
+    "options, expected",
+    [({}, 4 / 6), ({"average_type": "macro"}, (0.5 + 0.8 + 2 / 3 + 0) / 4), ({"beta": 2, "ignore_labels": [0]}, 0.75)],
+)
 def test_f_beta(options, expected):
     metric = metrics.FBetaScoreMetric(4, **options)
     metric(torch.tensor([0, 0, 1, 1, 2, 2, -100]), torch.tensor([0, 1, 1, 1, 2, 0, 3]))

@@ -40,15 +40,23 @@ def test_golden_optimizers():
         name, arguments = case["optimizer"], case["args"]
         with_defaults = FILE_DEFAULTS.get(name, {}) | {"lr": case["args_with_defaults"]["lr"]} | arguments
         ours = trajectory(data, OPTIMIZERS[name], with_defaults)
-        departs = (name in ("Adam", "AdamW", "NAdam") and arguments.get("correct_bias", True)) or "dampening" in arguments
+        departs = (
+            name in ("Adam", "AdamW", "NAdam") and arguments.get("correct_bias", True)
+        ) or "dampening" in arguments
         expected = [{key: torch.tensor(values) for key, values in step.items()} for step in case["params_after_step"]]
         expected = trajectory(data, getattr(torch.optim, name), with_defaults) if departs else expected
-        assert_close(ours, expected, rtol=0, atol=5e-6, msg=lambda text, case=case: f"{case['optimizer']} {case['args']}: {text}")
+        assert_close(
+            ours, expected, rtol=0, atol=5e-6, msg=lambda text, case=case: f"{case['optimizer']} {case['args']}: {text}"
+        )
 
 
 @pytest.mark.parametrize(
     "arguments",
-    [{"lr": 0.05, "beta1": 0.9, "weight_decay": 0.1}, {"lr": 0.05, "clip_threshold": 0.5}, {"relative_step": True, "warmup_init": True}],
+    [
+        {"lr": 0.05, "beta1": 0.9, "weight_decay": 0.1},
+        {"lr": 0.05, "clip_threshold": 0.5},
+        {"relative_step": True, "warmup_init": True},
+    ],
 )
 def test_t5_adafactor_against_transformers(arguments):
     from transformers.optimization import Adafactor
@@ -57,11 +65,18 @@ def test_t5_adafactor_against_transformers(arguments):
         return {"matrix": torch.randn(2, 3, 4).tolist(), "vector": torch.randn(5).tolist()}
 
     data = {"initial_params": random(), "gradients": [random() for _ in range(6)]}
-    assert_close(trajectory(data, optim.T5Adafactor, arguments), trajectory(data, Adafactor, {"relative_step": False} | arguments))
+    assert_close(
+        trajectory(data, optim.T5Adafactor, arguments),
+        trajectory(data, Adafactor, {"relative_step": False} | arguments),
+    )
 
 
 def test_python_names_are_torchs_own():
-    assert all(getattr(optim, name) is getattr(torch.optim, name) for name in optim.__all__ if name != "AdamW" and hasattr(torch.optim, name) and name != "lr_scheduler")
+    assert all(
+        getattr(optim, name) is getattr(torch.optim, name)
+        for name in optim.__all__
+        if name != "AdamW" and hasattr(torch.optim, name) and name != "lr_scheduler"
+    )
     weights, calls = [torch.ones(1, requires_grad=True)], []
     assert optim.AdamW(weights).defaults == torch.optim.AdamW(weights).defaults | {"correct_bias": True}
     (optimizer := optim.AdamW(weights)).register_step_post_hook(lambda *args: calls.append(1))
@@ -75,7 +90,9 @@ def schedule(case, optimizer):
         arguments["schedulers"] = [schedule(inner, optimizer) for inner in arguments["schedulers"]]
     if "scheduler" in arguments:
         arguments["scheduler"] = schedule(arguments["scheduler"], optimizer)
-    return getattr(lr_scheduler, case["scheduler"])(*([] if "Chained" in case["scheduler"] else [optimizer]), **arguments)
+    return getattr(lr_scheduler, case["scheduler"])(
+        *([] if "Chained" in case["scheduler"] else [optimizer]), **arguments
+    )
 
 
 def rates(make, steps=31, **group):
@@ -90,7 +107,9 @@ def rates(make, steps=31, **group):
 
 @needs_shared
 def test_golden_schedules():
-    cases = [case for case in golden("lr_schedulers")["cases"] if "error" not in case and case["scheduler"] != "LambdaLR"]
+    cases = [
+        case for case in golden("lr_schedulers")["cases"] if "error" not in case and case["scheduler"] != "LambdaLR"
+    ]
     assert len(cases) == 29
     for case in cases:
         right = 8 if "T_0" in case["args"] or case["args"].get("cycle") else 31  # upstream's first period is right
@@ -101,7 +120,9 @@ def test_golden_schedules():
 @pytest.mark.parametrize("growth", [1, 2])
 def test_warm_restarts_match_torch(growth):
     theirs = rates(lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 4, growth, 0.01))
-    assert rates(lambda optimizer: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 0.1, 4, growth, 0.01)) == pytest.approx(theirs)
+    assert rates(
+        lambda optimizer: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 0.1, 4, growth, 0.01)
+    ) == pytest.approx(theirs)
 
 
 def test_cycle_and_lambda():
@@ -111,7 +132,13 @@ def test_cycle_and_lambda():
 
 
 def test_a_legacy_list_of_schedules():
-    warm = {"scheduler": "linear", "initial_learning_rate": 0, "end_learning_rate": "1e-2", "steps": 10, "decay_steps": 99}
+    warm = {
+        "scheduler": "linear",
+        "initial_learning_rate": 0,
+        "end_learning_rate": "1e-2",
+        "steps": 10,
+        "decay_steps": 99,
+    }
     rest = {"scheduler": "PiecewiseConstant", "values": [0.01, 0.001], "boundaries": [5]}
     made = read_schedule([warm, rest], ("optimizer",), problems := Problems())
     assert [made.lr_at(step) for step in (0, 5, 10, 15)] == pytest.approx([0, 0.005, 0.01, 0.001])
@@ -120,11 +147,18 @@ def test_a_legacy_list_of_schedules():
 
 def test_groups_for_decay_factors_and_tags():
     model = nn.ModuleDict({"table": nn.Embedding(3, 2), "dense": nn.Linear(2, 2), "norm": nn.RMSNorm(2)})
-    section = {"optimizer_type": "adamw", "learning_rate": 0.1, "weight_decay": 0.3, "adjust_learning_rate": {"dense.weight": 0.5}}
+    section = {
+        "optimizer_type": "adamw",
+        "learning_rate": 0.1,
+        "weight_decay": 0.3,
+        "adjust_learning_rate": {"dense.weight": 0.5},
+    }
     section["params"] = [{"params": "table*", "tag": "slow"}]
     section["tagged_schedulers"] = [{"scheduler": "Constant", "learning_rate": 0.001, "param_group_tags": "slow"}]
     optimizer, _ = build_optimizer(model, read_optimizer(section, Problems()))
-    groups = {weight: (group["lr"], group["weight_decay"]) for group in optimizer.param_groups for weight in group["params"]}
+    groups = {
+        weight: (group["lr"], group["weight_decay"]) for group in optimizer.param_groups for weight in group["params"]
+    }
     assert [groups[weight] for weight in model.parameters()] == [(0.001, 0.3), (0.05, 0.3), (0.1, 0), (0.1, 0)]
     assert optimizer.defaults["fused"] and optimizer.defaults["eps"] == 1e-6
 

@@ -110,7 +110,11 @@ def test_limits(content):
 
 
 values = st.recursive(
-    st.none() | st.booleans() | st.integers(-(10**9), 10**9) | st.floats(allow_nan=False) | st.text("abc xyz/_-#:", min_size=1),
+    st.none()
+    | st.booleans()
+    | st.integers(-(10**9), 10**9)
+    | st.floats(allow_nan=False)
+    | st.text("abc xyz/_-#:", min_size=1),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text("abcd", min_size=1), inner, max_size=3),
 )
 
@@ -137,13 +141,26 @@ def test_any_value_anywhere_is_accepted_or_refused_but_never_crashes(data):
 def test_the_dialects_mean_the_same():
     schedule = {"initial_learning_rate": 0, "end_learning_rate": 0.1}
     old = {"optimizer_type": "AdamW", "weight_decay_rate": 0.1, "beta2": 0.9, "max_gradient_norm": 1}
-    old = {"model": {"use_bfloat16": False, "mixed_precision": True}, "optimizer": old, "runconfig": {"keep_checkpoint_max": 2}}
-    init = {"optimizer": {"AdamW": {"weight_decay": 0.1, "betas": [0.9, 0.9]}}, "callbacks": [{"KeepNCheckpoints": {"n": 2}}]}
+    old = {
+        "model": {"use_bfloat16": False, "mixed_precision": True},
+        "optimizer": old,
+        "runconfig": {"keep_checkpoint_max": 2},
+    }
+    init = {
+        "optimizer": {"AdamW": {"weight_decay": 0.1, "betas": [0.9, 0.9]}},
+        "callbacks": [{"KeepNCheckpoints": {"n": 2}}],
+    }
     init["precision"] = {"fp16_type": "float16", "max_gradient_norm": 1}
     assert load_params(old) == load_params({"trainer": {"init": init}})
-    loose = {"trainer": {"init": {"schedulers": {"LinearLR": schedule}}}, "fit": {"train_dataloader": {"batch_size": 2}}}
+    loose = {
+        "trainer": {"init": {"schedulers": {"LinearLR": schedule}}},
+        "fit": {"train_dataloader": {"batch_size": 2}},
+    }
     read = load_params(loose, ["train_input.batch_size=3"])
-    assert (read["optimizer"]["learning_rate"], read["train_input"]) == ({"scheduler": "LinearLR", **schedule}, {"batch_size": 3})
+    assert (read["optimizer"]["learning_rate"], read["train_input"]) == (
+        {"scheduler": "LinearLR", **schedule},
+        {"batch_size": 3},
+    )
 
 
 def test_a_users_keys_are_free_but_never_silently_ignored(capsys):
@@ -171,7 +188,7 @@ def test_default_params_fn_may_mutate_or_return():
         ("bert", "model.vocab_size=100", "vocab_size is 100.*has 1024 ids"),
         ("bert", "model.max_position_embeddings=32", "have 64 tokens.*max_position_embeddings is 32"),
         ("bert", "train_input.data_dir=nowhere", "no data folder nowhere"),
-        ("fc_mnist", "train_input.data_dir=nowhere", "train_input.data_dir: nowhere does not exist"),
+        ("fc_mnist", "train_input.data_dir=nowhere", "data_dir: nowhere does not exist"),
         ("fc_mnist", "model.num_classes=5", "num_classes is 5, but the data needs 10"),
         ("gpt2", "model.num_heads=5", r"hidden_size \(64\) must be a multiple"),
         ("unet", "model.input_channels=3", "input_channels is 3.*needs 1"),
@@ -207,7 +224,9 @@ def test_shipped_params_are_valid_and_have_the_published_sizes(name):
 @needs_shared
 @pytest.mark.parametrize("release", ["1.7.1", "1.9.1", "2.2.1", "2.10.0"])
 def test_every_vendor_file_builds_its_model(release):
-    paths = [path for path in (SHARED / "compat/configs" / release).glob("*/*.yaml") if path.parent.name != "fc_mnist_tf"]
+    paths = [
+        path for path in (SHARED / "compat/configs" / release).glob("*/*.yaml") if path.parent.name != "fc_mnist_tf"
+    ]
     assert len(paths) > 25
     for path in paths:
         name = path.parent.name.replace("bert_", "bert/")

@@ -26,7 +26,13 @@ from modelzoo.data_preprocessing.reading import documents as reading
 from modelzoo.data_preprocessing.samples import _topics, sample_folder
 from modelzoo.errors import InputError
 
-TEXTS = ["First one.", "caf\u00e9 \u65e5\u672c\u8a9e \U0001f600", " two\r\nlines \u2028 ", "a <|endoftext|> inside", "last"]
+TEXTS = [
+    "First one.",
+    "caf\u00e9 \u65e5\u672c\u8a9e \U0001f600",
+    " two\r\nlines \u2028 ",
+    "a <|endoftext|> inside",
+    "last",
+]
 JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
 
 
@@ -37,7 +43,9 @@ def make(task, files, **options):
     for name, content in files.items():
         Path("in", name).parent.mkdir(parents=True, exist_ok=True)
         Path("in", name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    options.setdefault("tokenizer", sample_folder("text", "lm" if task in ("lm", "finetune", "translation") else "bert"))
+    options.setdefault(
+        "tokenizer", sample_folder("text", "lm" if task in ("lm", "finetune", "translation") else "bert")
+    )
     preprocess(task, "in", "out", **{"processes": 1} | options)
     return Shards("out")
 
@@ -147,7 +155,9 @@ def test_cleaning_and_special_tokens_are_opt_in():
 def test_packed_samples_make_every_token_after_the_first_a_label_once(length):
     corpus = make("lm", {"a.jsonl": JSONL})
     tokens = corpus.span("data", 0, len(corpus))
-    inputs, mask, labels = rows(make("lm", {"a.jsonl": JSONL}, format="samples", max_seq_length=length, shard_mb=0.0002))["data"].swapaxes(0, 1)
+    inputs, mask, labels = rows(
+        make("lm", {"a.jsonl": JSONL}, format="samples", max_seq_length=length, shard_mb=0.0002)
+    )["data"].swapaxes(0, 1)
     assert inputs[mask > 0].tolist() == tokens[:-1].tolist() and labels[mask > 0].tolist() == tokens[1:].tolist()
     mask = rows(make("lm", {"a.jsonl": JSONL}, no_pack=True, max_seq_length=length))["data"][:, 1]
     assert mask.sum() == len(tokens) - len(TEXTS)
@@ -155,7 +165,10 @@ def test_packed_samples_make_every_token_after_the_first_a_label_once(length):
 
 def test_split_dedup_and_shuffle():
     texts = [f"document {number % 50}" for number in range(80)]
-    files, options = {"a.txt": "\n".join(texts)}, {"document_end": "line", "dedup": True, "shuffle": True, "val_fraction": 0.2}
+    files, options = (
+        {"a.txt": "\n".join(texts)},
+        {"document_end": "line", "dedup": True, "shuffle": True, "val_fraction": 0.2},
+    )
     train, held = decoded(make("lm", files, **options)), decoded(Shards("out/val"))
     assert sorted(train + held) == sorted(set(texts)) and len(held) == 10 and train != sorted(train, key=texts.index)
     assert Shards("out").manifest["dropped"] == {"duplicate": 30}
@@ -193,13 +206,17 @@ def test_one_huge_line_takes_bounded_memory():
 
 def test_gigatoken_gives_the_same_ids_or_is_dropped(monkeypatch, capsys):
     tokenizer, texts = load_tokenizer(str(sample_folder("text", "lm"))), [*TEXTS, *_topics()]
-    assert [ids.tolist() for ids in fast_tokenizer.FastTokenizer.of(tokenizer).encode_many(texts)] == tokenizer.encode_many(texts)
+    assert [
+        ids.tolist() for ids in fast_tokenizer.FastTokenizer.of(tokenizer).encode_many(texts)
+    ] == tokenizer.encode_many(texts)
 
     class Wrong:
         def encode(self, text):
             return np.zeros(1)
 
-    monkeypatch.setattr(fast_tokenizer.FastTokenizer, "of", lambda tokenizer: fast_tokenizer.FastTokenizer(tokenizer, Wrong()))
+    monkeypatch.setattr(
+        fast_tokenizer.FastTokenizer, "of", lambda tokenizer: fast_tokenizer.FastTokenizer(tokenizer, Wrong())
+    )
     assert decoded(make("lm", {"a.jsonl": JSONL})) == TEXTS and "without gigatoken" in capsys.readouterr().out
 
 
@@ -218,7 +235,16 @@ main(sys.argv[2:])
 @pytest.mark.parametrize("phase", ["encoding", "writing"])
 def test_a_killed_job_resumes_to_the_same_bytes_with_any_number_of_processes(phase):
     Path("a.txt").write_text("\n".join(_topics()) * 4)
-    command = ["preprocess", "lm", "--input_dir", "a.txt", "--tokenizer", str(sample_folder("text", "lm")), "--shard_mb", "0.2"]
+    command = [
+        "preprocess",
+        "lm",
+        "--input_dir",
+        "a.txt",
+        "--tokenizer",
+        str(sample_folder("text", "lm")),
+        "--shard_mb",
+        "0.2",
+    ]
     command += ["--document_end", "blank_line", "--shuffle", "--val_fraction", "0.1"]
     main([*command, "--output_dir", "whole", "--processes", "1"])
     python("-c", KILLED, phase, *command, "--output_dir", "killed", "--processes", "2", status=-9)
@@ -244,7 +270,11 @@ def test_a_folder_made_otherwise_is_not_overwritten(capsys):
 
 
 def test_finetune_puts_the_loss_on_the_completion():
-    pairs = [{"prompt": "Q: the loop", "completion": " ends"}, {"prompt": "word " * 40, "completion": " yes"}, {"prompt": "x", "completion": ""}]
+    pairs = [
+        {"prompt": "Q: the loop", "completion": " ends"},
+        {"prompt": "word " * 40, "completion": " yes"},
+        {"prompt": "x", "completion": ""},
+    ]
     files = {"a.jsonl": "\n".join(map(json.dumps, pairs))}
     shards = make("finetune", files, max_seq_length=16)
     ((_, mask, labels),), tokenizer = rows(shards)["data"], Tokenizer.from_assets(shards.assets)
@@ -257,7 +287,9 @@ def test_finetune_puts_the_loss_on_the_completion():
 @pytest.mark.parametrize("mlm_only", [False, True])
 def test_bert_rows_hold_every_token_once(mlm_only):
     texts = _topics()[:12]
-    shards = make("bert", {f"{index}.txt": text for index, text in enumerate(texts)}, mlm_only=mlm_only, max_seq_length=32)
+    shards = make(
+        "bert", {f"{index}.txt": text for index, text in enumerate(texts)}, mlm_only=mlm_only, max_seq_length=32
+    )
     table, tokenizer = rows(shards), Tokenizer.from_assets(shards.assets)
     is_random = table.get("next_sentence_label", 0)
     own = (table["input_ids"] > tokenizer.id_of("mask")) & (table["token_type_ids"] * is_random == 0)
@@ -269,7 +301,12 @@ def test_parallel_files():
     languages = {"source_lang": "en", "target_lang": "de"}
     shards = make("translation", {"a.en": "one\ttab\n\nthree\n", "a.de": "eins\nzwei\ndrei\n\n"}, **languages)
     table, tokenizer = rows(shards), Tokenizer.from_assets(shards.assets)
-    assert [tokenizer.decode(ids, special=False) for ids in (*table["input_ids"], *table["labels"])] == ["one\ttab", "three", "eins", "drei"]
+    assert [tokenizer.decode(ids, special=False) for ids in (*table["input_ids"], *table["labels"])] == [
+        "one\ttab",
+        "three",
+        "eins",
+        "drei",
+    ]
     with pytest.raises(InputError, match=r"a\.en has 2 lines and .*a\.de has 1"):
         make("translation", {"a.en": "one\ntwo\n", "a.de": "eins\n"}, **languages)
 
@@ -281,8 +318,18 @@ CELLS = [('"Good," she said', "1"), ('a 6" nail; fine', "0"), ('it ends in "quot
     "name, content",
     [
         ("a.tsv", "sentence\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in CELLS)),
-        ("a.tsv", 'Text\tLabel\r\n"""Good,"" she said"\t1\r\n"a 6"" nail; fine"\t0\r\n\t\r\n"it ends in ""quotes"""\t1\r\n'.encode("utf-16")),
-        ("a.csv", 'sep=;\nMy reviews;;\n\n LABEL ;text;\n1,0;"""Good,"" she said";\n0;"a 6"" nail; fine";\n1;it ends in "quotes";\n'.encode("utf-8-sig")),
+        (
+            "a.tsv",
+            'Text\tLabel\r\n"""Good,"" she said"\t1\r\n"a 6"" nail; fine"\t0\r\n\t\r\n"it ends in ""quotes"""\t1\r\n'.encode(
+                "utf-16"
+            ),
+        ),
+        (
+            "a.csv",
+            'sep=;\nMy reviews;;\n\n LABEL ;text;\n1,0;"""Good,"" she said";\n0;"a 6"" nail; fine";\n1;it ends in "quotes";\n'.encode(
+                "utf-8-sig"
+            ),
+        ),
     ],
     ids=["glue", "excel", "european"],
 )
@@ -316,10 +363,16 @@ def test_a_doubtful_table_is_refused(content, message):
 
 
 def test_conll_with_tab_only_breaks_and_long_sentences():
-    shards = make("tokens", {"a.conll": "-DOCSTART- -X- O\n\nthe\tO\n#\tB-x\n\t\n" + "the DT I-x\n" * 10}, max_seq_length=8)
+    shards = make(
+        "tokens", {"a.conll": "-DOCSTART- -X- O\n\nthe\tO\n#\tB-x\n\t\n" + "the DT I-x\n" * 10}, max_seq_length=8
+    )
     table = rows(shards)
     assert [len(record["words"]) for record in records()] == [2, 10] and table["record"].tolist() == [0, 1, 1]
-    assert [shards.manifest["labels"][index] for index in table["labels"][table["loss_mask"] > 0]] == ["O", "B-x", *["I-x"] * 10]
+    assert [shards.manifest["labels"][index] for index in table["labels"][table["loss_mask"] > 0]] == [
+        "O",
+        "B-x",
+        *["I-x"] * 10,
+    ]
 
 
 def test_qa_windows_cover_the_context_and_point_at_the_answer():
@@ -327,7 +380,11 @@ def test_qa_windows_cover_the_context_and_point_at_the_answer():
     question = {"id": "q", "question": "what?", "answers": [{"text": "Forty Two", "answer_start": context.index("F")}]}
     squad = {"data": [{"paragraphs": [{"context": context, "qas": [question]}]}]}
     table = rows(make("qa", {"a.json": json.dumps(squad)}, max_seq_length=32, doc_stride=12))
-    spans = [context[offsets[start, 0] : offsets[end, 1]] for offsets, (start, end) in zip(table["offsets"], table["labels"], strict=True) if start]
+    spans = [
+        context[offsets[start, 0] : offsets[end, 1]]
+        for offsets, (start, end) in zip(table["offsets"], table["labels"], strict=True)
+        if start
+    ]
     assert set(spans) == {"Forty Two"} and len(spans) < len(table["labels"]) and table["offsets"].max() == len(context)
     question["answers"][0]["answer_start"] += 1
     with pytest.raises(InputError, match="is not at character"):
@@ -363,7 +420,9 @@ def test_trained_tokenizers(kind):
     assert preprocess("tokenizer", "a.txt", "made", type=kind, vocab_size=400)["vocab_size"] <= 400
     tokenizer, text = load_tokenizer("made"), "the assert statement"
     assert tokenizer.decode(tokenizer.encode(text)) == text
-    assert not {tokenizer.roles.get("eos"), tokenizer.roles.get("sep")} & set(tokenizer.encode("a </s> [SEP] <|endoftext|>"))
+    assert not {tokenizer.roles.get("eos"), tokenizer.roles.get("sep")} & set(
+        tokenizer.encode("a </s> [SEP] <|endoftext|>")
+    )
     if kind != "unigram":  # the same again, or this would be refused
         preprocess("tokenizer", "a.txt", "made", type=kind, vocab_size=400)
     if kind in ("bpe", "wordpiece"):
@@ -382,12 +441,21 @@ def test_the_vendors_scripts(capsys):
     assert "No effect here: output_name" in capsys.readouterr().out
     with pytest.raises(InputError, match="short_seq_prob"):
         create_hdf5_dataset.main(["LMData", *flags, "--short_seq_prob", "0.1"])
-    python(ROOT / "data_preprocessing/create_bert_dataset.py", *flags[:2], "--tokenizer", sample_folder("text", "bert"), "--output_dir", "b")
+    python(
+        ROOT / "data_preprocessing/create_bert_dataset.py",
+        *flags[:2],
+        "--tokenizer",
+        sample_folder("text", "bert"),
+        "--output_dir",
+        "b",
+    )
     assert Shards("b").task == "bert"
 
 
 @needs_shared
-@pytest.mark.parametrize("case, task", [("lm-default", "lm"), ("lm-unpacked", "lm"), ("finetune", "finetune"), ("mlm", "bert")])
+@pytest.mark.parametrize(
+    "case, task", [("lm-default", "lm"), ("lm-unpacked", "lm"), ("finetune", "finetune"), ("mlm", "bert")]
+)
 def test_the_vendors_configs(case, task):
     from_hub("openai-community/gpt2")
     Path("input").symlink_to(SHARED / "compat/shards" / case / "input")
@@ -405,7 +473,9 @@ def test_real_text_comes_back_exactly():
     assert decoded(Shards("wiki")) == [path.read_text() for path in sorted(folder.iterdir())]
     path = SHARED / "compat/shards/lm-default/input/docs.jsonl"
     preprocess("lm", path, "docs", tokenizer=gpt2)
-    assert decoded(Shards("docs")) == [text for line in path.read_bytes().splitlines() if (text := json.loads(line)["text"])]
+    assert decoded(Shards("docs")) == [
+        text for line in path.read_bytes().splitlines() if (text := json.loads(line)["text"])
+    ]
 
 
 @needs_shared

@@ -50,9 +50,16 @@ def test_vendor_shards_give_what_h5py_gives(case):
     files = [h5py.File(path, locking=False) for path in sorted(folder.glob("*.h5"))]
     expected = np.concatenate([file["data"] for file in files]).swapaxes(0, 1)
     expected = dict(zip(["input_ids", "attention_mask", "labels"], expected, strict=False))
-    settings = [f"eval_input.data_dir={folder}", "eval_input.batch_size=999", "model.vocab_size=50257", "model.max_position_embeddings=128"]
+    settings = [
+        f"eval_input.data_dir={folder}",
+        "eval_input.batch_size=999",
+        "model.vocab_size=50257",
+        "model.max_position_embeddings=128",
+    ]
     if case == "mlm":
-        expected |= zip(["labels", "masked_lm_positions", "masked_lm_mask"], files[0]["labels"][()].swapaxes(0, 1), strict=True)
+        expected |= zip(
+            ["labels", "masked_lm_positions", "masked_lm_mask"], files[0]["labels"][()].swapaxes(0, 1), strict=True
+        )
         settings += ["model.disable_nsp=true", "eval_input.data_processor=BertHDF5DataProcessor"]
     (batch,) = loader("bert" if case == "mlm" else "gpt2", *settings, training=False)
     assert all(np.array_equal(batch[name], values) for name, values in expected.items())
@@ -144,7 +151,13 @@ def csv_folder(rows):
     Path("csv/meta.dat").write_text(f"a-1.csv {len(rows)}\n")
     Path("vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nthe\ncat\n,\n")
     Path("labels.json").write_text(json.dumps({"O": 0, "B-x": 1}))
-    return ["train_input.data_dir=csv", "train_input.vocab_file=vocab.txt", "train_input.max_sequence_length=8", "model.vocab_size=8", "model.max_position_embeddings=8"]
+    return [
+        "train_input.data_dir=csv",
+        "train_input.vocab_file=vocab.txt",
+        "train_input.max_sequence_length=8",
+        "model.vocab_size=8",
+        "model.max_position_embeddings=8",
+    ]
 
 
 IDS, REAL, SEGMENTS = [2, 5, 7, 3, 6, 3, 0, 0], [1] * 6 + [0, 0], [0, 0, 0, 0, 1, 1, 0, 0]
@@ -164,7 +177,9 @@ PIECES = ["[CLS]", "the", ",", "[SEP]", "cat", "[SEP]"]
 def test_the_vendors_bert_csv(name, row, extra):
     settings = csv_folder([row] * 8) + extra
     (batch,) = loader(name, *settings)
-    assert batch["attention_mask"][0].tolist() == REAL and (batch["input_ids"][0] != torch.tensor(IDS)).sum() <= (name == "bert")
+    assert batch["attention_mask"][0].tolist() == REAL and (batch["input_ids"][0] != torch.tensor(IDS)).sum() <= (
+        name == "bert"
+    )
     assert train(name, tiny(name, *settings), 1).step == 1
 
 
@@ -178,7 +193,9 @@ def test_a_csv_cell_is_never_evaluated():
 def test_glue_files_are_read_directly():
     settings = csv_folder([{"unused": 1}])
     Path("csv/train.tsv").write_text("sentence1\tsentence2\tgold_label\n" + "the,\tcat\tneutral\n" * 8)
-    (batch,) = loader("bert/classifier", *settings, "model.num_labels=3", "train_input.data_processor=MNLIDataProcessor")
+    (batch,) = loader(
+        "bert/classifier", *settings, "model.num_labels=3", "train_input.data_processor=MNLIDataProcessor"
+    )
     assert [batch[name][0].tolist() for name in ("input_ids", "token_type_ids", "labels")] == [IDS, SEGMENTS, 1]
 
 
@@ -187,10 +204,28 @@ def test_the_vendors_t5_text():
     Path("vocab.txt").write_text("<pad>\n<s>\n</s>\n<unk>\na\nb\n")
     Path("text/one").write_text("a b zzz\n" * 40)
     Path("text/two").write_text("b b\n" * 40)
-    settings = ["train_input.data_dir=text", "train_input.src_vocab_file=vocab.txt", "model.src_vocab_size=6", "train_input.src_max_sequence_length=8"]
+    settings = [
+        "train_input.data_dir=text",
+        "train_input.src_vocab_file=vocab.txt",
+        "model.src_vocab_size=6",
+        "train_input.src_max_sequence_length=8",
+    ]
     Path("text/meta.dat").write_text("one 40\n")
     batch = next(iter(loader("t5", *settings, "train_input.shuffle=false")))
     assert batch["input_ids"][0].tolist() == [4, 5, 3, 4, 5, 3, 4, 37] and batch["labels"][0].tolist() == [37, 5, 2]
     Path("text/meta.dat").write_text("text/one text/two 40\n")
-    batch = next(iter(loader("t5", *settings, "train_input.tgt_max_sequence_length=4", "train_input.data_processor=TransformerDynamicDataProcessor")))
-    assert [batch[name][0, :4].tolist() for name in ("input_ids", "decoder_input_ids", "labels")] == [[4, 5, 3, 0], [1, 5, 5, 2], [5, 5, 2, 0]]
+    batch = next(
+        iter(
+            loader(
+                "t5",
+                *settings,
+                "train_input.tgt_max_sequence_length=4",
+                "train_input.data_processor=TransformerDynamicDataProcessor",
+            )
+        )
+    )
+    assert [batch[name][0, :4].tolist() for name in ("input_ids", "decoder_input_ids", "labels")] == [
+        [4, 5, 3, 0],
+        [1, 5, 5, 2],
+        [5, 5, 2, 0],
+    ]

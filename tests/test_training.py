@@ -52,7 +52,9 @@ class Tokens(nn.Module):
 def uneven_rows(params):
     ids, labels = torch.randint(9, (2, 10, 32), generator=torch.Generator().manual_seed(0))
     labels[torch.arange(32) >= torch.tensor([1, 3, 20, 31, 0, 0, 0, 0, 7, 32])[:, None]] = -100
-    return DataLoader([{"ids": row, "labels": label} for row, label in zip(ids, labels, strict=True)], params["batch_size"])
+    return DataLoader(
+        [{"ids": row, "labels": label} for row, label in zip(ids, labels, strict=True)], params["batch_size"]
+    )
 
 
 @pytest.mark.parametrize("device", ["CPU", "CSX"])
@@ -80,13 +82,21 @@ def test_a_step_is_one_update_and_one_scheduler_step():
 
 
 @pytest.mark.parametrize(
-    "flags, steps", [({"num_epochs": 3}, 12), ({"num_epochs": 3, "steps_per_epoch": 2}, 6), ({"num_steps": 5}, 5), ({"num_epochs": 9, "max_steps": 7}, 7)]
+    "flags, steps",
+    [
+        ({"num_epochs": 3}, 12),
+        ({"num_epochs": 3, "steps_per_epoch": 2}, 6),
+        ({"num_steps": 5}, 5),
+        ({"num_epochs": 9, "max_steps": 7}, 7),
+    ],
 )
 def test_when_a_run_ends(flags, steps):
     assert fit(**{"max_steps": None} | flags).step == steps
 
 
-@pytest.mark.parametrize("frequency, steps", [(3, [3, 6, 8]), (0.5, [4, 8]), (1.0, [8]), (1, list(range(1, 9))), (None, [])])
+@pytest.mark.parametrize(
+    "frequency, steps", [(3, [3, 6, 8]), (0.5, [4, 8]), (1.0, [8]), (1, list(range(1, 9))), (None, [])]
+)
 def test_evaluation_comes_when_asked_and_leaves_training_alone(frequency, steps):
     results = fit(Line, points, "model.dropout=0.5", evaluate=points, eval_frequency=frequency)
     assert [record["step"] for record in results.history if record["mode"] == "eval"] == steps
@@ -99,7 +109,9 @@ def test_eval_and_eval_all_read_the_checkpoints():
     assert fit(evaluate=points, model_dir="run", mode="eval").metrics == trained.metrics
     assert fit(evaluate=points, model_dir="run", mode="eval_all").history[-2:] == during
     whole = trained.model.eval()(next(iter(points({"batch_size": 40}))))
-    assert fit(Line, points, "eval_input.batch_size=7", evaluate=points, model_dir="run", mode="eval").metrics["loss"] == pytest.approx(whole.item())
+    assert fit(Line, points, "eval_input.batch_size=7", evaluate=points, model_dir="run", mode="eval").metrics[
+        "loss"
+    ] == pytest.approx(whole.item())
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_and_spares_the_checkpoints():
@@ -127,7 +139,9 @@ class Reporting(Line):
 
 @pytest.mark.parametrize("device", ["CPU", "CSX"])
 def test_logs_and_summaries(device):
-    results = fit(Reporting, points, "train_input.micro_batch_size=5", target_device=device, log_steps=3, model_dir="run")
+    results = fit(
+        Reporting, points, "train_input.micro_batch_size=5", target_device=device, log_steps=3, model_dir="run"
+    )
     batches = [x for x, _ in points({"batch_size": 10})]
     assert [record["step"] for record in results.history] == [3, 6, 8]
     assert list(results.history[0]) == ["mode", "step", "loss", "lr", "samples_per_sec", "inputs/mean"]
@@ -174,7 +188,9 @@ def test_every_model_agrees_on_the_emulator_learns_and_predicts(name):
     agree(emulated.losses, cpu.losses)
     assert emulated.metrics == pytest.approx(cpu.metrics, rel=1e-4)
     assert name == "bert/classifier" or sum(cpu.losses[-5:]) < sum(cpu.losses[:5])
-    train(name, tiny(name, "eval_input.batch_size=3", exact=True), model_dir=cpu.model_dir, mode="predict", eval_steps=1)
+    train(
+        name, tiny(name, "eval_input.batch_size=3", exact=True), model_dir=cpu.model_dir, mode="predict", eval_steps=1
+    )
     records = [json.loads(line) for line in (cpu.model_dir / "predictions.jsonl").read_text().splitlines()]
     assert len(records) == (1 if name == "unet" else 3) and all(records)
 
@@ -196,6 +212,10 @@ def test_asking_for_a_missing_gpu():
 @pytest.mark.parametrize("name", FIVE)
 @pytest.mark.parametrize("half", [None, "bfloat16", "float16"])
 def test_the_gpu_follows_the_cpu(name, half):
-    mixed = ["model.mixed_precision=true", f"model.fp16_type={half}", "optimizer.loss_scaling_factor=128"] if half else []
+    mixed = (
+        ["model.mixed_precision=true", f"model.fp16_type={half}", "optimizer.loss_scaling_factor=128"] if half else []
+    )
     expected = train(name, tiny(name, exact=True), 5).losses
-    assert train(name, tiny(name, *mixed, exact=True), 5, "GPU").losses == pytest.approx(expected, rel=0.03 if half else 0.005)
+    assert train(name, tiny(name, *mixed, exact=True), 5, "GPU").losses == pytest.approx(
+        expected, rel=0.03 if half else 0.005
+    )

@@ -22,7 +22,9 @@ def test_losses(loss):
     model, images, masks = UNet(BASE | {"loss": loss}), torch.randn(3, 2, 9, 14), torch.randint(2, (3, 9, 14))
     logits = model.logits(images)
     if "bce" in loss:
-        expected = F.binary_cross_entropy_with_logits(logits, (masks[:, None] if loss == "bce" else F.one_hot(masks).movedim(3, 1)).float())
+        expected = F.binary_cross_entropy_with_logits(
+            logits, (masks[:, None] if loss == "bce" else F.one_hot(masks).movedim(3, 1)).float()
+        )
     else:
         expected = F.cross_entropy(logits, masks)
     if loss == "ssce_dice":
@@ -50,7 +52,10 @@ def test_tiles_give_the_whole_images_prediction():
 def test_variants_agree_on_the_emulator(settings):
     cpu, emulated = (train("unet", tiny("unet", *settings.split(), exact=True), 3, device) for device in ("CPU", "CSX"))
     agree([*emulated.losses, emulated.metrics["loss"]], [*cpu.losses, cpu.metrics["loss"]])
-    assert EventAccumulator(str(emulated.model_dir / "eval")).Reload().Images("image, truth, prediction")[0].width == 3 * 48
+    assert (
+        EventAccumulator(str(emulated.model_dir / "eval")).Reload().Images("image, truth, prediction")[0].width
+        == 3 * 48
+    )
 
 
 def test_volumes_in_the_vendors_layout():
@@ -61,7 +66,11 @@ def test_volumes_in_the_vendors_layout():
             file[f"example_{index}/image"] = volume = np.random.default_rng(index).random((1, 6, 8, 8))
             file[f"example_{index}/label"] = volume > 0.5
     settings = ["model.use_conv3d=true", "model.num_classes=2", "model.input_channels=1", "model.loss=ssce_dice"]
-    settings += ["train_input.data_dir=shards", "train_input.crop_size=null", "train_input.normalize_data_method=standard_score"]
+    settings += [
+        "train_input.data_dir=shards",
+        "train_input.crop_size=null",
+        "train_input.normalize_data_method=standard_score",
+    ]
     losses = train("unet", tiny("unet", *settings), 12, "CSX").losses
     assert losses[-1] < losses[0]
 
@@ -74,10 +83,18 @@ def test_masks_for_new_images_of_any_size():
     preprocess("images", "new", "shards", no_labels=True)
     train("unet", tiny("unet", "eval_input.data_dir=shards"), mode="predict", model_dir=trained.model_dir)
     records = map(json.loads, (trained.model_dir / "predictions.jsonl").read_text().splitlines())
-    assert {record["image"]: Image.open(record["mask"]).size for record in records} == {"wide": (50, 17), "tall": (9, 33)}
+    assert {record["image"]: Image.open(record["mask"]).size for record in records} == {
+        "wide": (50, 17),
+        "tall": (9, 33),
+    }
 
 
 def test_a_data_set_without_a_raw_reader_says_how_to_make_shards():
-    settings = ["train_input.data_processor=CityscapesDataProcessor", "train_input.data_dir=.", "model.num_classes=2", "model.input_channels=3"]
+    settings = [
+        "train_input.data_processor=CityscapesDataProcessor",
+        "train_input.data_dir=.",
+        "model.num_classes=2",
+        "model.input_channels=3",
+    ]
     with pytest.raises(InputError, match="modelzoo preprocess images"):
         train("unet", tiny("unet", *settings))

@@ -57,7 +57,9 @@ def both_losses(name, ours, theirs, seed):
         return loss, theirs(**inputs, labels=(targets % 5).masked_fill(real == 0, -100)).loss
     if name == "bert qa":
         spans = targets[:, :2] % 7
-        return ours(inputs | {"labels": spans}) / 2, theirs(**inputs, start_positions=spans[:, 0], end_positions=spans[:, 1]).loss
+        return ours(inputs | {"labels": spans}) / 2, theirs(
+            **inputs, start_positions=spans[:, 0], end_positions=spans[:, 1]
+        ).loss
     pairs = {"next_sentence_label": targets[:, 0] % 2} if name == "bert" else {}
     batch = inputs | pairs | {"labels": ignored, "mlm_loss_scale": torch.ones(3, 1)}
     return ours(batch), theirs(**inputs, **pairs, labels=ignored).loss
@@ -78,7 +80,10 @@ def test_twins_agree_in_gradients_training_and_export(name):
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-        expected = {key.replace("qa_outputs", "classifier").replace("wi_1", "wi"): w.grad for key, w in theirs.named_parameters()}
+        expected = {
+            key.replace("qa_outputs", "classifier").replace("wi_1", "wi"): w.grad
+            for key, w in theirs.named_parameters()
+        }
         for key, weight in ours.named_parameters() if step == 0 else ():
             for their_key, gradient in ours.conversion.hugging_face.theirs(key, weight.grad).items():
                 torch.testing.assert_close(gradient, expected[their_key], rtol=1e-4, atol=1e-5)
@@ -201,7 +206,9 @@ def test_sampling_keeps_to_the_top():
 
 @pytest.mark.parametrize("positions", ["learned", "fixed", "relative", "rotary", "alibi"])
 def test_cached_generation_equals_recomputing_and_outlasts_the_window(positions):
-    model = train("gpt2", tiny("gpt2", f"model.position_embedding_type={positions}", "model.initializer_range=0.3"), 1).model.eval()
+    model = train(
+        "gpt2", tiny("gpt2", f"model.position_embedding_type={positions}", "model.initializer_range=0.3"), 1
+    ).model.eval()
     ids = torch.tensor([[5, 9, 200]])
     generated = torch.cat([ids, *generate_tokens(model.decoding(), ids, 70, None)], 1)
     assert generated.shape == (1, 73)

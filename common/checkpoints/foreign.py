@@ -150,7 +150,7 @@ def _vendor_hdf5(path: Path) -> Foreign:
                 raise ValueError("it was never finished")
             spec = json.loads(file.attrs["__spec__"])[0]
             records = value(spec.get("__metadata__") or [{}], "__metadata__")
-            params = next((record["params"] for record in reversed(records) if record.get("params")), {})
+            params: Any = next((record["params"] for record in reversed(records) if record.get("params")), {})
             step = value("*", "global_step") if "global_step" in spec else 0
             weights = Foreign(str(path), "vendor", params, step=step or 0)
             for key in spec["model"]:

@@ -35,7 +35,7 @@ class Part(Section):
 
 class DataConfig(Section):
     processors: ClassVar[tuple[str, ...]] = ()  # the Cerebras Model Zoo's names for this loader
-    no_effect = ("shuffle_buffer", "repeat", "mixed_precision", "vocab_size", "sort_files")
+    no_effect: ClassVar[tuple[str, ...]] = ("shuffle_buffer", "repeat", "mixed_precision", "vocab_size", "sort_files")
 
     data_dir: str | list[str] | None = None
     """A folder of shards, several, or a built-in sample such as `sample://text`. By default the training data's."""
@@ -115,7 +115,8 @@ class DataConfig(Section):
         try:
             parts = [open_folder(folder) for folder in self.folders(params, name)]
         except MissingData as error:
-            where = f"{params.problems.origin((name, 'data_dir'))}: {name}.data_dir: ".lstrip(": ")
+            key = (name if self.data_dir or self.mixture else "train_input", "data_dir")
+            where = f"{params.problems.origin(key)}: {'.'.join(key)}: ".lstrip(": ")
             raise MissingData(str(error) if "is not set" in str(error) else where + str(error)) from error
         if not parts:
             return None

@@ -72,7 +72,7 @@ class Tokenizer:
 
     @property
     def config(self) -> dict[str, str]:
-        return {f"{role}_token": self.backend.id_to_token(index) for role, index in self.roles.items()}
+        return {f"{role}_token": str(self.backend.id_to_token(index)) for role, index in self.roles.items()}
 
     @property
     def assets(self) -> dict[str, str]:

@@ -92,12 +92,14 @@ def normalise(data: dict[str, Any], problems: Problems, *, overriding: bool = Fa
         key, on = switch(model, "use_bfloat16")
         if overriding or "fp16_type" not in model:
             put(key, "model.fp16_type", "bfloat16" if on else "float16")
-    for section in (model, runconfig, data.get("csconfig") or {}):
-        if isinstance(section, dict) and "use_cbfloat16" in section:
-            key, on = switch(section, "use_cbfloat16")
+    for holder in (model, runconfig, data.get("csconfig") or {}):
+        if isinstance(holder, dict) and "use_cbfloat16" in holder:
+            key, on = switch(holder, "use_cbfloat16")
             if on:
                 model.pop("fp16_type", None)
                 put(key, "model.fp16_type", "cbfloat16")
+    if model.get("fp16_type") == "cbfloat16":
+        model.setdefault("mixed_precision", True)
     if "is_pretrained_checkpoint" in runconfig:
         key, on = switch(runconfig, "is_pretrained_checkpoint")
         if on:

@@ -38,6 +38,9 @@ def read_params(source: Source, overrides: Sequence[str] = (), flags: Mapping[st
     for path, value in settings:
         if path[0] != "trainer":
             _assign(data, path, value)
+    typed: dict[str, Any] = {path[-1]: value for path, value in settings}
+    if (typed.get("fp16_type") or typed.get("use_cbfloat16")) and not {"mixed_precision", "enabled"} & typed.keys():
+        data["model"]["mixed_precision"] = True  # whoever types a format wants it used, whatever the file says
     warnings, problems.warnings = problems.warnings, []
     legacy_dialect.normalise(data, problems, overriding=True)
     problems.warnings = warnings

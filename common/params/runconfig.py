@@ -82,6 +82,8 @@ class RunConfig(Section):
     """Under torchrun on GPUs: BatchNorm statistics over all ranks."""
     torch_compile: bool = False
     """Run the model through `torch.compile`."""
+    allow_tf32: bool = True
+    """On a GPU, float32 products keep 10 bits of their inputs, which is several times faster."""
     threads: Positive | None = None
     """CPU threads; by default torch's choice."""
     profile: bool = False
@@ -91,6 +93,11 @@ class RunConfig(Section):
     @classmethod
     def _upper(cls, value: Any) -> Any:
         return value.upper() if isinstance(value, str) else value
+
+    @field_validator("distributed_strategy", mode="before")
+    @classmethod
+    def _strategy(cls, value: Any) -> Any:
+        return value.lower().replace("fsdp2", "fsdp") if isinstance(value, str) else value
 
     @field_validator("eval_frequency")
     @classmethod

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -51,6 +51,6 @@ def read_system(name: str) -> System:
     checked = SystemFile.check(section, ("system",), problems)
     problems.raise_errors()
     assert checked is not None
-    given = {"name": path.stem} | checked.model_dump(exclude={"base"}, exclude_none=True)
+    given: dict[str, Any] = {"name": path.stem} | checked.model_dump(exclude={"base"}, exclude_none=True)
     base = SYSTEMS[checked.base]
     return replace(base, **given, assumed=tuple(figure for figure in base.assumed if figure not in given))

@@ -186,7 +186,7 @@ class _Translation:
                 )
 
     def schedule(self, name: str, arguments: dict[str, Any] | None) -> dict[str, Any]:
-        schedule = {Key.at("scheduler", origin_of(name)): str(name)}
+        schedule: dict[str, Any] = {Key.at("scheduler", origin_of(name)): str(name)}
         for key, value in (arguments or {}).items():
             if key in ("schedulers", "scheduler"):
                 value = [self.schedule(*entry) for entry in self.named(key, value)]

@@ -56,9 +56,7 @@ def compile_run(code: Code, settings: Settings, device: Device) -> Results:
             batch = Batch(data, count_rows(data))
         inputs, training = example_inputs(model, batch), name == "train_input"
         size = settings.micro_batch_size(section)
-        workloads.append(
-            Workload(weighted_loss, partial(tuple, inputs), training, size, short if training else None)
-        )
+        workloads.append(Workload(weighted_loss, partial(tuple, inputs), training, size, short if training else None))
     settings.report_idle_keys(code, device)
     device.compile(workloads)
     return Results(settings.model_dir, report=json.loads((settings.model_dir / "compile" / "report.json").read_text()))

@@ -20,7 +20,7 @@ from modelzoo.common.trainer.settings import Code, Settings
 from modelzoo.common.trainer.starting import Start, checkpoints_in, choose_start, start_at
 from modelzoo.common.trainer.stream import dead_worker, length_of
 from modelzoo.console import log
-from modelzoo.device import open_device
+from modelzoo.device import Device, open_device
 from modelzoo.errors import InputError, ModelZooError
 from modelzoo.files import locked
 
@@ -36,23 +36,36 @@ def execute(code: Code, settings: Settings, callbacks: Sequence[Callback]) -> Re
             log.info("Prediction may loop and change shape, which a static graph cannot, so it runs on the CPU.")
             settings.device = "CPU"
         device = stack.enter_context(closing(open_device(settings.device, settings.device_options)))
+        stack.enter_context(_explaining(device))
+        if settings.mode == "predict" and device.ranks.size > 1:
+            raise InputError("Mode predict writes its rows in order from one process. Start it without torchrun.")
         if settings.compiles_only:
             return compile_run(code, settings, device)
 
         start = Start() if settings.mode == "eval_all" else choose_start(settings)
+        if len(set(device.ranks.gather(f"{start.step} {start.origin}".encode()))) > 1:
+            raise InputError(
+                f"The ranks see different checkpoints in {settings.model_dir}. Use a folder that all nodes share."
+            )
         reporter = stack.enter_context(closing(Reporter(settings.model_dir, device.ranks.leads)))
         session = Session(code, settings, device, start, reporter)
         if settings.trains and not settings.run.num_epochs and (finished := _finished(session)):
             return finished
         if device.ranks.leads:
             stack.enter_context(_log_file(settings.model_dir / "run.log"))
-        try:
+        with _explaining(device):  # again, so that the log file gets the explanation
             session.build()
             return _train(session, callbacks) if settings.trains else _evaluate(session)
-        except RuntimeError as error:
-            if explained := dead_worker(error) or device.explain(error):
-                raise explained from error
-            raise
+
+
+@contextmanager
+def _explaining(device: Device) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, ModelZooError) and (explained := dead_worker(error) or device.explain(error)):
+            raise explained from error
+        raise
 
 
 @contextmanager
@@ -155,8 +168,10 @@ def _evaluate(session: Session) -> Results:
     settings, starts = session.settings, [session.start]
     if settings.mode == "eval_all":
         given = settings.run.checkpoint_path
-        paths = [given] if isinstance(given, str) else given or checkpoints_in(settings.model_dir)
-        paths = [found for path in paths for found in checkpoints_in(Path(path)) or [path]]
+        named = [Path(name) for name in ([given] if isinstance(given, str) else given or ())]
+        paths = [found for path in named for found in checkpoints_in(path) or [path]] or checkpoints_in(
+            settings.model_dir
+        )
         if not paths:
             raise InputError(
                 f"Mode eval_all finds no checkpoints in {settings.model_dir}. Train first, or check --model_dir."
@@ -175,5 +190,9 @@ def _evaluate(session: Session) -> Results:
         else:
             evaluator.evaluate(start.step)
     return Results(
-        settings.model_dir, start.step, session.device.model, evaluator.last, start.resumed and start.resumed.path
+        settings.model_dir,
+        start.step,
+        session.device.model,
+        evaluator.last,
+        start.resumed.path if start.resumed else None,
     )

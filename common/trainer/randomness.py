@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-GLOBAL = (torch.default_generator, np.random.mtrand._rand, random._inst)  # type: ignore[attr-defined]
+GLOBAL = (torch.default_generator, np.random.mtrand._rand, random._inst)
 
 _KINDS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
 _SEARCH_DEPTH, _SEARCH_ITEMS = 6, 256

@@ -51,8 +51,8 @@ class Session:
 
     def build(self) -> None:
         code, settings, resumed = self.code, self.settings, self.start.resumed
-        self.seed = settings.run.seed
-        if self.seed is None:
+        self.seed = settings.run.seed or 0
+        if settings.run.seed is None:
             drawn = resumed.params["runconfig"]["seed"] if resumed else secrets.randbelow(2**31)
             self.seed = int(self.device.ranks.gather(str(drawn).encode())[0])
         settings.complete(code)

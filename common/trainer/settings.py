@@ -19,7 +19,6 @@ from modelzoo.errors import InputError
 Reader = Callable[[Any], Any]
 
 
-
 @dataclass
 class Code:
     """The user's side of a run."""
@@ -105,7 +104,9 @@ class Settings:
         problems.raise_errors()
         idle = problems.no_effect.copy()
         idle += [
-            f"runconfig.{key}" for key in device.idle_options() if getattr(self.run, key) != RunConfig.model_fields[key].default
+            f"runconfig.{key}"
+            for key in device.idle_options()
+            if getattr(self.run, key) != RunConfig.model_fields[key].default
         ]
         if not self.precision.mixed_precision and "fp16_type" in self.precision.model_fields_set:
             idle.append("model.fp16_type (mixed_precision is off)")

@@ -40,7 +40,7 @@ def _random_states(device: Device) -> list[Any]:
 def save(trainer: Trainer) -> Path:
     device, model, session = trainer.device, trainer.model, trainer.session
     device.sync()
-    names = {weight: name for name, weight in model.named_parameters()}
+    names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
     state = {
         "global_step": trainer.step,
         "params": session.saved_params,

@@ -7,7 +7,7 @@ random numbers drawn for a batch depend on its position alone, not on the worker
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -106,7 +106,7 @@ class BatchStream:
     def __init__(
         self, loader: Any, seed: int, ranks: Ranks, epoch_batches: int | None = None, pin: bool = False
     ) -> None:
-        if not isinstance(loader, Iterable):
+        if not hasattr(loader, "__iter__"):
             raise InputError(
                 f"A data function must return a DataLoader or another iterable, not {type(loader).__name__}."
             )
@@ -130,7 +130,7 @@ class BatchStream:
         }
         options |= {"pin_memory": pin, "worker_init_fn": partial(_start_worker, loader.worker_init_fn)}
         if not self._indexed:  # new workers for each epoch, so that their seeds follow from the epoch
-            batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+            batching: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
             return DataLoader(loader.dataset, collate_fn=loader.collate_fn, **batching, **options)
         return DataLoader(
             _Fetcher(loader, self.seed),
@@ -252,7 +252,7 @@ class BatchStream:
 
     def close(self) -> None:
         """End the workers."""
-        self._current = self._rebuilt = None  # type: ignore[assignment]
+        self._current = self._rebuilt = None
 
 
 def dead_worker(error: BaseException) -> RunError | None:

@@ -76,7 +76,8 @@ class Table:
         """GLUE's TSV has quotes as text; a spreadsheet's wraps cells in them. The whole file decides."""
         cell = r'(?:"(?:[^"]|"")*+"|[^"\t\n]*+)'
         record = re.compile(f"{cell}(?:\t{cell})*+\n?")
-        needed, pending, inside = False, [], False
+        needed, inside = False, False
+        pending: list[str] = []
         for number, line in enumerate(self._lines()):
             if not pending and '"' not in line:
                 continue

@@ -76,7 +76,7 @@ class BertPretraining(DocumentTask):
             first, last = documents.starts[other], documents.ends[other]
             start = first + width * random.integers(max(1, (last - first) // width - length))
             marked = np.frombuffer(documents.read(start, min(last, start + width * 4 * self.length)), self.dtype)
-            breaks = np.flatnonzero(marked[:-length] == _BREAK) if start > first else ()
+            breaks: Any = np.flatnonzero(marked[:-length] == _BREAK) if start > first else []
             marked = marked[breaks[0] :] if len(breaks) else marked
             best = max(best, marked[marked != _BREAK][:length], key=len)
             if len(best) == length:

@@ -123,9 +123,10 @@ class Segmentation(Task):
             if image.ndim == 4:
                 raise ValueError(f"{files[0][0]} is 3-D, and --resize is for 2-D images.")
             size: Any = tuple(map(int, reversed(self.options.resize.split("x"))))
-            planes = np.stack(
-                [Image.fromarray(plane.astype(np.float32)).resize(size, Image.Resampling.BILINEAR) for plane in image]
+            resized = (
+                Image.fromarray(plane.astype(np.float32)).resize(size, Image.Resampling.BILINEAR) for plane in image
             )
+            planes = np.stack([np.asarray(plane) for plane in resized])
             image = (planes if image.dtype == np.float32 else planes.round()).astype(image.dtype)
             masks = [np.array(Image.fromarray(mask).resize(size, Image.Resampling.NEAREST)) for mask in masks]
         return [np.ascontiguousarray(image), *masks]

@@ -30,7 +30,7 @@ class Digits(BatchDataset):
     def batch(self, rows: np.ndarray, epoch: int) -> Any:
         if margin := 2 * self.max_shift:
             size = [length - margin for length in self.images.shape[1:]]
-            windows = np.lib.stride_tricks.sliding_window_view(self.images, size, (1, 2))  # type: ignore[call-overload]
+            windows = np.lib.stride_tricks.sliding_window_view(self.images, size, (1, 2))
             draws = permute(rows, 1 << 32, self.seed, epoch)  # a random number for each row and epoch
             images = windows[rows, draws % (margin + 1), (draws >> 16) % (margin + 1)]
         else:

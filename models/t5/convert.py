@@ -25,7 +25,9 @@ VENDOR = Names(
 def _stack(side: str, attentions: dict[str, str]) -> dict[str, Any]:
     ours, theirs, last = f"{side}.layers.#", f"{side}.block.#.layer", len(attentions)
     rows: dict[str, Any] = {
-        f"{side}_embedding.position_bias.relative_attention_bias.weight": f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
+        f"{side}_embedding.position_bias.relative_attention_bias.weight": (
+            f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+        ),
         f"{side}.norm.weight": f"{side}.final_layer_norm.weight",
         f"{ours}.linear1.weight": f"{theirs}.{last}.DenseReluDense.wi.weight",
         f"{ours}.linear_gate.weight": f"{theirs}.{last}.DenseReluDense.wi_0.weight",

@@ -88,7 +88,7 @@ class CorruptedSpans(Pairs):
             )
         self.check_lengths(self.source_length, self.target_length)
         named = [self.tokenizer.backend.token_to_id(f"<extra_id_{index}>") for index in range(count)]
-        self.sentinels = (
+        self.sentinels: list[Any] = (
             named if None not in named else list(range(self.vocab_size - 1, self.tokenizer.vocab_size - 1, -1))
         )
         if len(self.sentinels) < count:

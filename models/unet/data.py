@@ -72,14 +72,14 @@ class Scans(BatchDataset):
         if crop := self.data.crop_size:
             if len(crop) != len(size) or np.greater(crop, size).any():
                 raise InputError(f"crop_size {crop} does not fit an image of {list(size)} in {self.folder}. Lower it.")
-            window = [
+            window: Any = [
                 slice(at, at + length)
                 for at, length in zip(random.integers(np.subtract(size, crop) + 1), crop, strict=True)
             ]
             image, mask = image[(..., *window)], mask[tuple(window)]
         if self.augments:
             step, turns = random.choice([1, -1]), random.integers(4) * (1 if mask.shape[-1] == mask.shape[-2] else 2)
-            image, mask = (np.rot90(x[..., ::step], turns, (-2, -1)) for x in (image, mask))
+            image, mask = (np.rot90(x[..., ::step], int(turns), (-2, -1)) for x in (image, mask))
             image = image + np.float32(0.2 * random.integers(2))
         return image, mask
 

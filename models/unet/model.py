@@ -77,7 +77,9 @@ class UNet(nn.Module):
             else nn.Identity()
         )
         widths = [first or config.input_channels, *config.encoder_filters]
-        blocks = [Block(config, *widths[level : level + 2], strided) for level, strided in enumerate(config.strided)]
+        blocks = [
+            Block(config, widths[level], widths[level + 1], strided) for level, strided in enumerate(config.strided)
+        ]
         self.encoder, self.bottleneck = nn.ModuleList(blocks[:-1]), blocks[-1]
         self.pool = layer(config, "MaxPool")(2) if config.downscale_method == "max_pool" else nn.Identity()
         self.upsample, self.decoder, below = nn.ModuleList(), nn.ModuleList(), widths[-1]
@@ -154,11 +156,9 @@ class UNet(nn.Module):
         tile = -(-self.config.predict_tile // (8 if self.config.use_conv3d else 1) // multiple) * multiple
         margin, classes = 8 * multiple, torch.empty_like(images[:, 0], dtype=torch.uint8)
         for corner in product(*(range(0, length, tile) for length in images.shape[2:])):
-            seen = images[(..., *(slice(max(0, at - margin), at + tile + margin) for at in corner))]
-            inner = self._classes(self.logits(seen))[
-                (..., *(slice(min(at, margin), min(at, margin) + tile) for at in corner))
-            ]
-            classes[(..., *(slice(at, at + tile) for at in corner))] = inner
+            seen = images[:, :, *(slice(max(0, at - margin), at + tile + margin) for at in corner)]
+            inner = [slice(min(at, margin), min(at, margin) + tile) for at in corner]
+            classes[:, *(slice(at, at + tile) for at in corner)] = self._classes(self.logits(seen))[:, *inner]
         return classes
 
 

@@ -43,7 +43,8 @@ def _describe_weights(name: str, listing: bool) -> Iterator[str]:
         sizes = {stored: math.prod(source.shapes[weight]) for weight, stored in header["weights"].items()}
         yield f"{source.path}: checkpoint format {header['version']}, written by modelzoo {header['written_by']}"
         yield f"  step {source.step}, {sum(sizes.values()):,} parameters and buffers, {source.path.stat().st_size:,} bytes"
-        yield f"  holds: {', '.join(['weights', *(key for key in header['state'] if key not in ('run', 'model_extra', 'assets')), *source.assets])}"
+        states = [key for key in header["state"] if key not in ("run", "model_extra", "assets")]
+        yield f"  holds: {', '.join(['weights', *states, *source.assets])}"
     else:
         vendor = source.kind == "vendor"
         settings = dict(load_params(source.config)["model"]) if vendor else source.config

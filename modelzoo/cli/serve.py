@@ -19,8 +19,12 @@ A client sets MODELZOO_TOKEN to the same token, and MODELZOO_TLS_CA to the certi
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("modelzoo serve", description="Be the emulated system, for runs with --cs_ip.", epilog=EXAMPLES)
-    parser.add_argument("target_device", nargs="?", type=str.upper, choices=("CPU", "GPU"), help="by default a GPU if there is one")
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on; any but loopback needs MODELZOO_TOKEN")
+    parser.add_argument(
+        "target_device", nargs="?", type=str.upper, choices=("CPU", "GPU"), help="by default a GPU if there is one"
+    )
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="the address to listen on; any but loopback needs MODELZOO_TOKEN"
+    )
     parser.add_argument("--port", type=whole_number, default=9000, help="the default is 9000; 0 takes a free one")
     parser.add_argument("--system", default="cs2", metavar="NAME", help="cs1, cs2 (the default), cs3 or a YAML file")
     parser.add_argument("--weight_store", type=Path, metavar="DIR", help="keep weights and optimizer state on disk")
@@ -42,11 +46,16 @@ def main(argv: Sequence[str]) -> None:
 
     if not args.weight_store:
         keep_freed_memory()
-    system, device = read_system(args.system), open_device("CPU" if args.weight_store and not args.target_device else args.target_device)
+    system, device = (
+        read_system(args.system),
+        open_device("CPU" if args.weight_store and not args.target_device else args.target_device),
+    )
     if args.weight_store and device.name != "CPU":
         raise InputError("--weight_store works on the CPU only. Leave one out.")
     server = Server(system, list(OPTIMIZERS.values()), device.host, os.environ.get(TOKEN_VARIABLE), args.weight_store)
-    port = server.start(args.host, args.port, (args.tls_key.read_bytes(), args.tls_cert.read_bytes()) if any(files) else None)
+    port = server.start(
+        args.host, args.port, (args.tls_key.read_bytes(), args.tls_cert.read_bytes()) if any(files) else None
+    )
     log.info("An emulated %s on the %s, listening on %s:%d", system.name, device.name, args.host, port)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):

@@ -18,8 +18,16 @@ from modelzoo.errors import RunError
 
 Step = Callable[..., Any]  # step(model, *inputs): takes and returns tensors, or nests of them
 
-EMULATOR_OPTIONS = ("system", "execution_strategy", "num_csx", "multireplica", "compile_dir", "precision_opt_level", "weight_store")
-EAGER_OPTIONS = ("torch_compile", "distributed_strategy", "sync_batchnorm")
+EMULATOR_OPTIONS = (
+    "system",
+    "execution_strategy",
+    "num_csx",
+    "multireplica",
+    "compile_dir",
+    "precision_opt_level",
+    "weight_store",
+)
+EAGER_OPTIONS = ("torch_compile", "allow_tf32", "distributed_strategy", "sync_batchnorm")
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Workload:
 class DeviceOptions:
     half: str | None = None  # the 16-bit format asked for; None is float32
     torch_compile: bool = False
+    allow_tf32: bool = True
     distributed_strategy: str = "ddp"
     sync_batchnorm: bool = False
     # The rest is for the emulator.
@@ -75,7 +84,7 @@ class Device(ABC):
 
     def idle_options(self) -> tuple[str, ...]:
         """The options that do nothing on this device."""
-        return EMULATOR_OPTIONS
+        return (*EMULATOR_OPTIONS, "distributed_strategy", "sync_batchnorm")
 
     def placing(self) -> AbstractContextManager[Any]:
         """Inside, tensors made in the likeness of a weight, as an optimizer's are, go where the weights are kept."""

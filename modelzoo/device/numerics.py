@@ -70,7 +70,9 @@ def encode(tensor: Tensor, format: str) -> Tensor:
 def decode(codes: Tensor, format: str) -> Tensor:
     """The float32 values of 16-bit codes, which may be of any integer type."""
     form, codes = _format(format), torch.as_tensor(codes)
-    if codes.is_floating_point() or (codes.numel() and not -(1 << 15) <= codes.long().min() <= codes.long().max() < 1 << 16):
+    if codes.is_floating_point() or (
+        codes.numel() and not -(1 << 15) <= codes.long().min() <= codes.long().max() < 1 << 16
+    ):
         raise InputError("codes: expected integers of 16 bits.")
     codes, bits = codes.int() & 0xFFFF, form.mantissa_bits
     exponent, mantissa = codes >> bits & form.top_exponent, codes & (1 << bits) - 1
@@ -81,7 +83,11 @@ def decode(codes: Tensor, format: str) -> Tensor:
 
 def chunks(tensor: Tensor) -> Iterator[Tensor]:
     """Views that cover the tensor, in the order of memory."""
-    ordered = tensor if tensor.is_contiguous() else tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    ordered = (
+        tensor
+        if tensor.is_contiguous()
+        else tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    )
     if tensor.numel() <= _CHUNK or not ordered.is_contiguous() or not tensor.is_cpu:
         yield tensor
     else:

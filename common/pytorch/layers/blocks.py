@@ -93,7 +93,7 @@ class _Block(nn.Module):
             rate = rates["attention_dropout_rate"]
             self.add_module(name, MultiheadAttention(d_model, nhead, rate, bias, batch_first=batch_first, **options))
 
-        linear = partial(nn.Linear, bias=extras.get("use_ffn_bias", bias), **factory)
+        linear: Any = partial(nn.Linear, bias=extras.get("use_ffn_bias", bias), **factory)
         self.linear1 = linear(d_model, dim_feedforward)
         self.linear_gate = linear(d_model, dim_feedforward) if is_gated(activation) else None
         self.dropout = Dropout(rates["ffn_dropout_rate"] if extras.get("use_ff_layer1_dropout", True) else 0.0)

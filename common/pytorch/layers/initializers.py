@@ -44,7 +44,7 @@ def _truncated_normal(
 
 
 def _xavier(fill: Callable[..., Any], tensor: Tensor, gain: Any = 1.0) -> None:
-    fill(tensor, init.calculate_gain(gain) if isinstance(gain, str) else gain)
+    fill(tensor, init.calculate_gain(gain) if isinstance(gain, str) else gain)  # type: ignore[arg-type]
 
 
 def _kaiming(

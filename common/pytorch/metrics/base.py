@@ -98,7 +98,7 @@ def get_all_metrics(model: nn.Module) -> dict[str, CBMetric]:
 
 def compute_all_metrics(model: nn.Module) -> dict[str, float]:
     """The value of each metric that has been updated. A metric that computes a dict gives `name/key` entries."""
-    values = {}
+    values: dict[str, float] = {}
     for name, metric in get_all_metrics(model).items():
         if metric.num_updates:
             value = metric.compute()

@@ -230,7 +230,8 @@ def _read_named(spec: dict[str, Any], path: KeyPath, problems: Problems) -> LRSc
     if not isinstance(inner, list):
         raise ValueError(f"schedulers: {name} needs a list of schedules")
     stages = _read_each(inner, (*path, "schedulers"), problems)
-    schema = create_model(name, __base__=Section, **({"total_iters": (Positive | None, None)} | fields))
+    keys: dict[str, Any] = {"total_iters": (Positive | None, None), **fields}
+    schema = create_model(name, __base__=Section, **keys)
     checked = schema.check(spec, path, problems)
     if checked is None or stages is None:
         return None
@@ -238,7 +239,8 @@ def _read_named(spec: dict[str, Any], path: KeyPath, problems: Problems) -> LRSc
     if kind is ChainedScheduler:
         return kind(stages, **arguments)
     if kind is SequentialLR:
-        return kind(None, stages, **arguments | {"milestones": _milestones(inner, arguments["milestones"])})
+        arguments["milestones"] = _milestones(inner, arguments["milestones"])
+        return kind(None, stages, **arguments)
     if kind is lr_scheduler.ScalePerParamLR:  # the harness scales every schedule so
         if len(stages) != 1:
             raise ValueError("scheduler: ScalePerParamLR needs exactly one schedule inside it")

@@ -20,10 +20,10 @@ from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.graph import Graph
 from modelzoo.device.emulator.runtime import ledger
 from modelzoo.device.emulator.runtime.engine import Engine
-from modelzoo.device.emulator.runtime.store import DiskStore, Store
 from modelzoo.device.emulator.tracing.capture import Capture, capture, tensor_slots
 from modelzoo.device.emulator.tracing.unused import without_gradient
 from modelzoo.device.host import on_host
+from modelzoo.device.store import DiskStore, Store
 from modelzoo.errors import InputError, RunError
 from modelzoo.files import write_json
 
@@ -73,7 +73,9 @@ class Emulator(Device):
             forms.append(form := contract.form_of(inputs))
             graph, found = self._capture(self._key(workload.step, workload.training, form), self._fed(inputs))
             graphs.append((graph, job := self._job(contract.rows_of(form), workload.micro_batch_size)))
-            findings += found + [contract.short_batch_finding(short, job.rows) for short in [workload.short_batch] if short]
+            findings += found + [
+                contract.short_batch_finding(short, job.rows) for short in [workload.short_batch] if short
+            ]
         for module, training in modes.items():
             module.training = training
         plans = self._report(graphs, findings, brief=not self.options.compile_only)
@@ -84,7 +86,9 @@ class Emulator(Device):
             limits.append(limit := plan.micro_batch_size or asked)
             size = min(limit or job.rows, job.rows)
             sizes = {size, job.rows % size, job.rows} if workload.training else None
-            self._compiled.setdefault((workload.step, workload.training), []).append(contract.Compiled(form, job.rows, sizes))
+            self._compiled.setdefault((workload.step, workload.training), []).append(
+                contract.Compiled(form, job.rows, sizes)
+            )
         return limits
 
     def _key(self, step: Step, backward: bool, form: contract.Form) -> Key:
@@ -92,7 +96,9 @@ class Emulator(Device):
 
     def _fed(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         """Each tensor is an input of its own, even where a batch holds the same one twice."""
-        return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format), self.feed(inputs))
+        return tree_map_only(
+            Tensor, lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format), self.feed(inputs)
+        )
 
     def _capture(self, key: Key, inputs: tuple[Any, ...]) -> tuple[Graph, list[Finding]]:
         captured = self._captures[key] = capture(self.model, key.step, inputs, key.backward)
@@ -105,7 +111,14 @@ class Emulator(Device):
         options = self.options
         slots = optimizer_slots(options.optimizer, dict(options.optimizer_arguments))
         return Job(
-            self.system, rows, self.half, options.execution_strategy, options.num_csx, options.multireplica, micro_batch_size, slots
+            self.system,
+            rows,
+            self.half,
+            options.execution_strategy,
+            options.num_csx,
+            options.multireplica,
+            micro_batch_size,
+            slots,
         )
 
     def _report(self, graphs: list[tuple[Graph, Job]], findings: list[Finding], brief: bool) -> list[Any]:
@@ -161,7 +174,11 @@ class Emulator(Device):
         return self.engine.gradient_norm(list(self.weights))
 
     def update(
-        self, optimizer: Optimizer, divisor: Tensor | None = None, clip_value: float | None = None, skip: Tensor | None = None
+        self,
+        optimizer: Optimizer,
+        divisor: Tensor | None = None,
+        clip_value: float | None = None,
+        skip: Tensor | None = None,
     ) -> None:
         self.engine.update(optimizer, divisor, clip_value, skip)
 

@@ -101,7 +101,14 @@ def linear_cross_entropy_step(
 
 
 def narrow_linear_cross_entropy_step(
-    hold: Hold, scale: float, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, shares: Tensor, smoothing: float
+    hold: Hold,
+    scale: float,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    shares: Tensor,
+    smoothing: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The same for the emulator, which rounds the logits, and their gradient at the loss `scale`."""
     loss, dhidden, dweight, dbias = _shapes(hidden, weight, bias)
@@ -116,8 +123,13 @@ def narrow_linear_cross_entropy_step(
             logs = logits[part].log_softmax(-1)
             spread = smoothing * logs.mean(-1, keepdim=True) if smoothing else 0
             loss -= (share[part] * ((1 - smoothing) * logs.gather(1, label[part]) + spread)).sum()
-            gradient = torch.exp(logs, out=logits[part]).scatter_add_(1, label[part], torch.full_like(share[part], smoothing - 1))
-            hold((gradient.sub_(smoothing / len(weight)) if smoothing else gradient).mul_(share[part] * scale), "backward")
+            gradient = torch.exp(logs, out=logits[part]).scatter_add_(
+                1, label[part], torch.full_like(share[part], smoothing - 1)
+            )
+            hold(
+                (gradient.sub_(smoothing / len(weight)) if smoothing else gradient).mul_(share[part] * scale),
+                "backward",
+            )
         dhidden[rows] = logits @ weight / scale
         dweight.addmm_(logits.T, h, alpha=1 / scale)
         if bias is not None:

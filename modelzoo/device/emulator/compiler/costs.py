@@ -72,7 +72,9 @@ def blocks(graph: Graph, rows: int, half: bool) -> dict[int, Block]:
         elif value.storage not in held:
             width = 2 if half and value.floating else BYTES.get(value.dtype, 4)
             by_rows = value.shape[:1] == (rows,) or (value.storage in from_batch and value.size % rows == 0)
-            found[value.storage] = Block(value.size * width, position, position, by_rows and value.storage not in gradients)
+            found[value.storage] = Block(
+                value.size * width, position, position, by_rows and value.storage not in gradients
+            )
 
     for index in graph.inputs:
         touch(index, 0)

@@ -37,7 +37,9 @@ def estimate(demand: Demand, batch: int, slowest: str) -> dict[str, Any]:
         "samples_per_sec": rate,
         "low": rate / spread,
         "high": rate * spread,
-        "bottleneck": {"compute": f"compute, most of all in {slowest}", "link": "the link to the wafer"}.get(limit, f"the {limit}"),
+        "bottleneck": {"compute": f"compute, most of all in {slowest}", "link": "the link to the wafer"}.get(
+            limit, f"the {limit}"
+        ),
         "step_seconds": parts,
         "demand": demand._asdict(),
         "basis": basis,

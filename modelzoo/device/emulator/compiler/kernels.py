@@ -75,8 +75,11 @@ def _grouped(graph: Graph) -> list[Kernel]:
 def kernels_of(graph: Graph, found: dict[int, Block], rows: int, optimizer_slots: float) -> list[Kernel]:
     kernels, values = _grouped(graph), graph.values
     owner = {position: kernel for kernel in kernels for position in kernel.positions}
-    weights = {values[value].storage: (values[value].size, name in graph.gradients) for name, value in graph.parameters.items()}
-    counted, passed = set(), set()
+    weights = {
+        values[value].storage: (values[value].size, name in graph.gradients) for name, value in graph.parameters.items()
+    }
+    counted: set[int] = set()
+    passed = set()
     for kernel in kernels:
         read = set()
         for node in (graph.nodes[position] for position in kernel.positions):

@@ -39,7 +39,11 @@ def plan_pipeline(plan: Plan, kernels: list[Kernel], job: Job) -> None:
         if placed := placement.balance(least, most, work, system.fabric_width, system.fabric_height):
             break
     state = sum(kernel.weight_bytes + kernel.optimizer_bytes for kernel in kernels)
-    plan.memory |= {"needed_bytes": round(sum(needs)), "activation_bytes": round(sum(needs) - state), "recomputes": recomputing}
+    plan.memory |= {
+        "needed_bytes": round(sum(needs)),
+        "activation_bytes": round(sum(needs) - state),
+        "recomputes": recomputing,
+    }
     if not placed:
         message = f"Pipelined, the model needs {in_bytes(sum(needs))} on {sum(least):,} cores; "
         message += f"{system.name} has {in_bytes(system.memory_bytes)} on {system.cores:,}."
@@ -57,7 +61,12 @@ def plan_pipeline(plan: Plan, kernels: list[Kernel], job: Job) -> None:
     plan.replicas = placement.replicas(placed, system.fabric_width, system.fabric_height, copies)
     seconds = [one / (part.cores * system.core_flops(bool(job.half))) for one, part in zip(work, placed, strict=True)]
     for entry, part, need, stage in zip(plan.kernels, placed, needs, seconds, strict=True):
-        entry |= {"rectangle": part._asdict(), "cores": part.cores, "memory_bytes": round(need), "load": stage / max(seconds)}
+        entry |= {
+            "rectangle": part._asdict(),
+            "cores": part.cores,
+            "memory_bytes": round(need),
+            "load": stage / max(seconds),
+        }
     plan.memory["cores_used"] = sum(part.cores for part in placed) * len(plan.replicas)
     link = job.rows * plan.memory["sample_bytes"] / system.link_bytes_per_sec
     demand = Demand(math.ceil(job.rows / len(plan.replicas)) * max(seconds), link, pipelined=True)

@@ -54,7 +54,9 @@ def _columns(cores: Sequence[int], height: int, column_cores: float) -> list[Rec
     return placed
 
 
-def balance(least: Sequence[int], most: Sequence[int], work: Sequence[float], width: int, height: int) -> list[Rectangle] | None:
+def balance(
+    least: Sequence[int], most: Sequence[int], work: Sequence[float], width: int, height: int
+) -> list[Rectangle] | None:
     """Each kernel gets its `least` cores, and beyond that, up to its `most`, cores in proportion to its work."""
     floor = np.array(least)
     ceiling, shares = np.maximum(most, floor), np.array(work) / max(*work, 1)

@@ -24,7 +24,9 @@ _SUMMED = ("flops", "parameters", "weight_bytes", "optimizer_bytes", "activation
 
 def check_options(job: Job, training: bool) -> Iterator[Finding]:
     if job.pipelined and job.num_csx > 1:
-        yield Finding("strategy", "error", "A pipeline runs on one system.", "Leave out num_csx, or stream the weights.")
+        yield Finding(
+            "strategy", "error", "A pipeline runs on one system.", "Leave out num_csx, or stream the weights."
+        )
     elif training and job.rows < job.num_csx:
         message = f"A batch of {job.rows} cannot be shared by {job.num_csx} systems."
         yield Finding("strategy", "error", message, "Raise batch_size, or lower num_csx.")

@@ -37,7 +37,8 @@ def compile_graphs(
     findings = list(findings)
     for graph, job in graphs:
         findings += [*check(graph, job.pipelined), *check_options(job, graph.loss_scale is not None)]
-    plans, cached = [], True
+    plans: list[Plan] = []
+    cached = True
     if not validate_only and not any(finding.code in _NO_TRUE_GRAPH for finding in findings):
         folder = Path(compile_dir).expanduser() if compile_dir else cache_dir() / "compile"
         for graph, job in graphs:
@@ -75,7 +76,9 @@ def compile_graphs(
         write_text(page := model_dir / "compile" / "report.html", report_html.page(report))
     log.info("%s", report_text.summary(report, page, brief and not errors))
     if errors:
-        raise RunError(f"{title} does not compile: {count(errors, 'error')}.\n\n{report_text.findings(report, 'error')}")
+        raise RunError(
+            f"{title} does not compile: {count(errors, 'error')}.\n\n{report_text.findings(report, 'error')}"
+        )
     return plans
 
 

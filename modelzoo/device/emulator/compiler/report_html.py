@@ -13,7 +13,11 @@ _COLOURS = {
     "loss": "#c9506a", "other": "#9aa3ad", "forward": "#3b6fb6", "backward": "#e08a2e", "weights and gradients": "#3b6fb6",
     "optimizer state": "#8e63b5", "saved activations": "#e08a2e",
 }  # fmt: skip
-_MEMORY = {"weight_bytes": "weights and gradients", "optimizer_bytes": "optimizer state", "activation_bytes": "saved activations"}
+_MEMORY = {
+    "weight_bytes": "weights and gradients",
+    "optimizer_bytes": "optimizer state",
+    "activation_bytes": "saved activations",
+}
 
 
 def page(report: Report) -> str:
@@ -24,7 +28,11 @@ def page(report: Report) -> str:
     if report.get("schedule"):
         sections["Streaming timeline"] = _timeline(report)
     if report.get("kernels"):
-        sections |= {"Memory by layer": _memory(report), "Kernels": _kernels(report), "System": _system(report["system"])}
+        sections |= {
+            "Memory by layer": _memory(report),
+            "Kernels": _kernels(report),
+            "System": _system(report["system"]),
+        }
     body = "".join(f"<section><h2>{title}</h2>{content}</section>" for title, content in sections.items())
     style, title = Path(__file__).with_name("report.css").read_text(), escape(verdict(report))
     return (
@@ -66,7 +74,9 @@ def _floor_plan(report: Report) -> str:
         tip = f"{kernel['name']}: {kernel['cores']:,} cores, {in_units(kernel['memory_bytes'])}, {kernel['load']:.0%} busy"
         boxes.append(_box(part["y"], part["x"], part["height"], part["width"], kind, tip))
     copies = "".join(f"<use href='#replica' x='{y}' y='{x}' opacity='.55'/>" for x, y in report["replicas"][1:])
-    note = f"The fabric of {height:,} x {width:,} cores, on its side. Point at a kernel for its name; replicas are paler."
+    note = (
+        f"The fabric of {height:,} x {width:,} cores, on its side. Point at a kernel for its name; replicas are paler."
+    )
     return (
         f"{_legend(sorted(kinds), note)}<svg class=wafer viewBox='0 0 {width} {height}' role=img aria-label='Floor plan'>"
         f"<g id=replica>{''.join(boxes)}</g>{copies}</svg>"
@@ -81,8 +91,14 @@ def _timeline(report: Report) -> str:
     boxes = []
     for turn in turns:
         height = 200 * turn["wafer_bytes"] / top
-        tip = f"{turn['layer']}, {turn['pass']}: {turn['parameters']:,} weights in, {in_units(turn['wafer_bytes'])} held"
-        boxes.append(_box(70 + 920 * turn["start"] / total, 215 - height, 920 * turn["seconds"] / total, height, turn["pass"], tip))
+        tip = (
+            f"{turn['layer']}, {turn['pass']}: {turn['parameters']:,} weights in, {in_units(turn['wafer_bytes'])} held"
+        )
+        boxes.append(
+            _box(
+                70 + 920 * turn["start"] / total, 215 - height, 920 * turn["seconds"] / total, height, turn["pass"], tip
+            )
+        )
     axes = f"<text x=64 y=20 text-anchor=end>{in_units(top)}</text><text x=64 y=215 text-anchor=end>0</text>"
     axes += f"<text x=70 y=235>0</text><text x=990 y=235 text-anchor=end>{total * 1000:.3g} ms, estimated</text>"
     if available <= top:
@@ -104,13 +120,22 @@ def _table(heads: list[str], rows: list[list[str]]) -> str:
 def _memory(report: Report) -> str:
     streams = report["execution_strategy"] != "pipeline"
     rows = report["micro_batch_size"] or -(-report["batch_size"] // report["num_csx"]) if streams else 1
-    sizes = [{key: layer[key] * (rows if key == "activation_bytes" else 1) for key in _MEMORY} for layer in report["layers"]]
+    sizes = [
+        {key: layer[key] * (rows if key == "activation_bytes" else 1) for key in _MEMORY} for layer in report["layers"]
+    ]
     largest = max(sum(size.values()) for size in sizes) or 1
     table = []
     for layer, size in zip(report["layers"], sizes, strict=True):
-        parts = (f"<i style='width:{100 * size[key] / largest:.1f}%;background:{_COLOURS[name]}'></i>" for key, name in _MEMORY.items())
+        parts = (
+            f"<i style='width:{100 * size[key] / largest:.1f}%;background:{_COLOURS[name]}'></i>"
+            for key, name in _MEMORY.items()
+        )
         table.append([escape(layer["name"]), *map(in_units, size.values()), f"<div class=bar>{''.join(parts)}</div>"])
-    note = "Activations are for a micro-batch; the rest is in the weight store." if streams else "Activations are for a sample."
+    note = (
+        "Activations are for a micro-batch; the rest is in the weight store."
+        if streams
+        else "Activations are for a sample."
+    )
     return _legend(list(_MEMORY.values()), note) + _table(["layer", *_MEMORY.values(), ""], table)
 
 
@@ -136,4 +161,7 @@ def _system(system: dict[str, Any]) -> str:
     def shown(value: float) -> str:
         return str(value).lower() if isinstance(value, bool) else f"{value:,.15g}"
 
-    return _table(["figure", "value", ""], [[name, shown(system[name]), "assumed" * (name in system["assumed"])] for name in FIGURES])
+    return _table(
+        ["figure", "value", ""],
+        [[name, shown(system[name]), "assumed" * (name in system["assumed"])] for name in FIGURES],
+    )

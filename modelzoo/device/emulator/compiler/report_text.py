@@ -43,19 +43,27 @@ def verdict(report: Report) -> str:
 def facts(report: Report) -> dict[str, str]:
     rows = {"model": f"{report['parameters']:,} parameters, {report['ops']:,} ops, a batch of {report['batch_size']:,}"}
     if memory := report.get("memory"):
-        rows["arithmetic"] = f"{in_units(report['flops_per_sample'], 'FLOP')} a sample in {count(len(report['kernels']), 'kernel')}"
+        rows["arithmetic"] = (
+            f"{in_units(report['flops_per_sample'], 'FLOP')} a sample in {count(len(report['kernels']), 'kernel')}"
+        )
         share = memory["needed_bytes"] / memory["available_bytes"]
-        rows["wafer memory"] = f"{in_units(memory['needed_bytes'])} of {in_units(memory['available_bytes'])} ({share:.0%})"
+        rows["wafer memory"] = (
+            f"{in_units(memory['needed_bytes'])} of {in_units(memory['available_bytes'])} ({share:.0%})"
+        )
         if memory.get("recomputes"):
             rows["wafer memory"] += ", making activations again in the backward pass"
         if "weight_store_bytes" in memory:
-            rows["weight store"] = f"{in_units(memory['weight_store_bytes'])} of {in_units(memory['weight_store_available_bytes'])}"
+            rows["weight store"] = (
+                f"{in_units(memory['weight_store_bytes'])} of {in_units(memory['weight_store_available_bytes'])}"
+            )
             rows["micro-batch"] = count(size, "row") if (size := report["micro_batch_size"]) else "the whole batch"
         if "cores_used" in memory:
             cores = report["system"]["fabric_width"] * report["system"]["fabric_height"]
             rows["cores"] = f"{memory['cores_used']:,} of {cores:,}, {count(len(report['replicas']), 'replica')}"
     if estimate := report.get("estimate"):
-        rows["estimate"] = f"{rate(estimate['samples_per_sec'])} samples/s ({rate(estimate['low'])} to {rate(estimate['high'])})"
+        rows["estimate"] = (
+            f"{rate(estimate['samples_per_sec'])} samples/s ({rate(estimate['low'])} to {rate(estimate['high'])})"
+        )
         rows["bottleneck"] = estimate["bottleneck"]
         rows["basis"] = estimate["basis"]
     if memory and report["system"]["assumed"]:

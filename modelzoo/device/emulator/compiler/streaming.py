@@ -100,10 +100,14 @@ def _what_would_fit(job: Job, fitting: int, needed: float) -> str:
     excess = needed / job.system.memory_bytes
     if not job.half and excess <= 2:
         return "It would fit in 16 bits: set model.mixed_precision to true."
-    return f"Make what this line works on {excess:.1f} times smaller: a shorter sequence, a smaller image, fewer channels."
+    return (
+        f"Make what this line works on {excess:.1f} times smaller: a shorter sequence, a smaller image, fewer channels."
+    )
 
 
-def _schedule(graph: Graph, kernels: list[Kernel], occupied: np.ndarray, seconds_per_flop: float) -> list[dict[str, object]]:
+def _schedule(
+    graph: Graph, kernels: list[Kernel], occupied: np.ndarray, seconds_per_flop: float
+) -> list[dict[str, object]]:
     """Each layer's turn on the wafer for one micro-batch, forward and then backward."""
     turns: dict[tuple[bool, str], list[tuple[Kernel, list[int]]]] = {}
     for kernel in kernels:
@@ -114,7 +118,8 @@ def _schedule(graph: Graph, kernels: list[Kernel], occupied: np.ndarray, seconds
     start = 0.0
     for (backward, layer), parts in sorted(turns.items(), key=lambda turn: min(own[0] for _, own in turn[1])):
         work = sum(
-            (kernel.flops - kernel.forward_flops if backward else kernel.forward_flops) + kernel.elements * len(own) / kernel.ops
+            (kernel.flops - kernel.forward_flops if backward else kernel.forward_flops)
+            + kernel.elements * len(own) / kernel.ops
             for kernel, own in parts
         )
         schedule.append(

@@ -50,5 +50,7 @@ SYSTEMS = {
         assumed=tuple(name for name in FIGURES if name != "lanes"),
     ),
     "cs2": _CS2,
-    "cs3": replace(_CS2, name="cs3", fabric_width=762, fabric_height=1172, lanes=8, assumed=("clock_hz", *_CS2.assumed)),
+    "cs3": replace(
+        _CS2, name="cs3", fabric_width=762, fabric_height=1172, lanes=8, assumed=("clock_hz", *_CS2.assumed)
+    ),
 }

@@ -50,7 +50,11 @@ class _ShapeChecker:
         result, node = op(*args, **kwargs), self.graph.nodes[index]
         for tensor, output in zip(torch.utils._pytree.tree_leaves(result), node.outputs, strict=True):
             # BatchNorm keeps other statistics on the meta device than on a CPU.
-            if output is not None and tensor.numel() > self.graph.values[output].size and node.name != "native_batch_norm":
+            if (
+                output is not None
+                and tensor.numel() > self.graph.values[output].size
+                and node.name != "native_batch_norm"
+            ):
                 raise Refused(f"{node.op} makes a larger result than the graph declares.")
         return result
 

@@ -20,7 +20,9 @@ from modelzoo.errors import InputError
 def system_at(connection: Connection, asked: System | None) -> System:
     if asked and asked != connection.system:
         connection.close()
-        raise InputError(f"The run asks for {asked.name}, but {connection.address} is a {connection.system.name}. Leave out --system.")
+        raise InputError(
+            f"The run asks for {asked.name}, but {connection.address} is a {connection.system.name}. Leave out --system."
+        )
     return connection.system
 
 
@@ -46,11 +48,14 @@ class RemoteEmulator(Emulator):
 
     def start(self, optimizer: Optimizer | None) -> None:
         self._optimizer, self._sent = optimizer, set()
-        self._names = {weight: name for name, weight in self.model.named_parameters()}
+        self._names: dict[Tensor, str] = {weight: name for name, weight in self.model.named_parameters()}
         for weight, name in self._names.items():
             self._put(name, weight)
         if optimizer:
-            groups = [group | {"params": [self._names[weight] for weight in group["params"]]} for group in optimizer.param_groups]
+            groups = [
+                group | {"params": [self._names[weight] for weight in group["params"]]}
+                for group in optimizer.param_groups
+            ]
             self._ask("optimize", kind=full_name(type(optimizer)), defaults=optimizer.defaults, groups=groups)
             for weight, state in optimizer.state.items():
                 self._put(self._names[weight], weight, state)
@@ -84,7 +89,12 @@ class RemoteEmulator(Emulator):
         for name in (graph.parameters | graph.state).keys() - self._sent - constants.keys():
             self._put(name, tensors[name])
         answer = self._ask(
-            "run", program=program, inputs=inputs, constants=constants, loss_scale=loss_scale, random=torch.get_rng_state()
+            "run",
+            program=program,
+            inputs=inputs,
+            constants=constants,
+            loss_scale=loss_scale,
+            random=torch.get_rng_state(),
         )
         torch.set_rng_state(answer["random"])
         return answer["outputs"], answer["rebound"]
@@ -93,7 +103,11 @@ class RemoteEmulator(Emulator):
         return self._ask("norm", names=[self._names[weight] for weight in self.weights])["norm"]
 
     def update(
-        self, optimizer: Optimizer, divisor: Tensor | None = None, clip_value: float | None = None, skip: Tensor | None = None
+        self,
+        optimizer: Optimizer,
+        divisor: Tensor | None = None,
+        clip_value: float | None = None,
+        skip: Tensor | None = None,
     ) -> None:
         groups = [group | {"params": None} for group in optimizer.param_groups]
         self._ask("update", groups=groups, divisor=divisor, clip_value=clip_value, skip=skip)

@@ -18,7 +18,9 @@ HELLO_SECONDS = 8
 def with_port(address: str) -> str:
     match = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:.]+\])(?::(\d{1,5}))?", address.strip())
     if not match or not 0 < int(match[2] or 1) < 1 << 16:
-        raise InputError(f"--cs_ip: expected HOST or HOST:PORT, such as localhost:{wire.DEFAULT_PORT}, got {address!r}.")
+        raise InputError(
+            f"--cs_ip: expected HOST or HOST:PORT, such as localhost:{wire.DEFAULT_PORT}, got {address!r}."
+        )
     return f"{match[1]}:{match[2] or wire.DEFAULT_PORT}"
 
 
@@ -28,7 +30,9 @@ class Connection:
         target = f"dns:///{self.address}"  # or a host named `unix` would be taken for a scheme
         if authority := os.environ.get(CA_VARIABLE):
             if not Path(authority).is_file():
-                raise InputError(f"{CA_VARIABLE} names {authority}, which is no file. Point it at the server's certificate.")
+                raise InputError(
+                    f"{CA_VARIABLE} names {authority}, which is no file. Point it at the server's certificate."
+                )
             credentials = self.grpc.ssl_channel_credentials(Path(authority).read_bytes())
             self._channel = self.grpc.secure_channel(target, credentials, wire.OPTIONS)
         else:
@@ -67,7 +71,9 @@ class Connection:
         except (self.grpc.RpcError, self.grpc.FutureCancelledError) as error:
             raise self._lost(error) from error
         except wire.Refused as error:
-            raise RunError(f"What answers at {self.address} is not a modelzoo server of this release. {error}") from error
+            raise RunError(
+                f"What answers at {self.address} is not a modelzoo server of this release. {error}"
+            ) from error
         if answer is None:
             raise self._lost(None)
         if "error" in answer:
@@ -85,7 +91,9 @@ class Connection:
         if "Concurrent RPC limit" in details:
             return RunError(f"Too many jobs are waiting for the device at {self.address}. Try again later.")
         if re.search("refused|resol|unreachable", details, re.IGNORECASE):
-            return RunError(f"No modelzoo server answers at {self.address}. Start `modelzoo serve` there, or check --cs_ip.")
+            return RunError(
+                f"No modelzoo server answers at {self.address}. Start `modelzoo serve` there, or check --cs_ip."
+            )
         return RunError(
             f"What answers at {self.address}, if anything, is not a modelzoo server. Check --cs_ip; if the server uses "
             f"TLS, and only then, set {CA_VARIABLE} to its certificate."

@@ -13,8 +13,8 @@ from modelzoo.device.emulator.graph import Graph
 from modelzoo.device.emulator.remote.admission import admit, check_tensor
 from modelzoo.device.emulator.remote.wire import Refused
 from modelzoo.device.emulator.runtime.engine import Engine
-from modelzoo.device.emulator.runtime.store import Store
 from modelzoo.device.numerics import FORMATS
+from modelzoo.device.store import Store
 
 MAX_GRAPHS = 64
 REQUESTS = ("load", "put", "get", "optimize", "run", "norm", "update", "statistics", "numerics")
@@ -26,7 +26,13 @@ def full_name(kind: type) -> str:
 
 class Job:
     def __init__(
-        self, optimizers: list[type[Optimizer]], store: Store, device: torch.device, half: str | None, level: int, pipelined: bool
+        self,
+        optimizers: list[type[Optimizer]],
+        store: Store,
+        device: torch.device,
+        half: str | None,
+        level: int,
+        pipelined: bool,
     ) -> None:
         if half not in (None, *FORMATS) or level not in (0, 1, 2):
             raise Refused("The job asks for an unknown format or precision_opt_level.")
@@ -61,7 +67,9 @@ class Job:
         if state and self.optimizer:
             fused = self.optimizer.defaults.get("fused")
             self.optimizer.state[self.tensors[name]] = {
-                key: self.store.keep(item.to(self.device)) if isinstance(item, Tensor) and (key != "step" or fused) else item
+                key: self.store.keep(item.to(self.device))
+                if isinstance(item, Tensor) and (key != "step" or fused)
+                else item
                 for key, item in state.items()
             }
 
@@ -75,7 +83,9 @@ class Job:
     def optimize(self, kind: str, defaults: dict[str, Any], groups: list[dict[str, Any]]) -> None:
         if kind not in self.optimizers:
             known = ", ".join(sorted({known.__name__ for known in self.optimizers.values()}))
-            raise Refused(f"The optimizer {kind:.80} is not one of modelzoo's, and the server runs no other code. Use {known}.")
+            raise Refused(
+                f"The optimizer {kind:.80} is not one of modelzoo's, and the server runs no other code. Use {known}."
+            )
         make = self.optimizers[kind]
         takes = {name for owner in make.__mro__[:2] for name in inspect.signature(owner.__init__).parameters}  # type: ignore[misc]
         groups = [group | {"params": [self.tensors[name] for name in group["params"]]} for group in groups]
@@ -83,7 +93,12 @@ class Job:
             self.optimizer = make(groups, **{name: value for name, value in defaults.items() if name in takes})
 
     def run(
-        self, program: int, inputs: list[Tensor], constants: dict[str, Tensor], loss_scale: Tensor | None, random: Tensor
+        self,
+        program: int,
+        inputs: list[Tensor],
+        constants: dict[str, Tensor],
+        loss_scale: Tensor | None,
+        random: Tensor,
     ) -> dict[str, Any]:
         """The client's generator comes and goes with each step, so the draws are those of a run in its own process."""
         graph = self.graphs[program]
@@ -101,7 +116,9 @@ class Job:
     def norm(self, names: list[str]) -> dict[str, Any]:
         return {"norm": self.engine.gradient_norm([self.tensors[name] for name in names])}
 
-    def update(self, groups: list[dict[str, Any]], divisor: Tensor | None, clip_value: float | None, skip: Tensor | None) -> None:
+    def update(
+        self, groups: list[dict[str, Any]], divisor: Tensor | None, clip_value: float | None, skip: Tensor | None
+    ) -> None:
         if self.optimizer is None:
             raise Refused("The job has no optimizer.")
         for ours, theirs in zip(self.optimizer.param_groups, groups, strict=True):

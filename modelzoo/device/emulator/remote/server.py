@@ -17,7 +17,7 @@ from modelzoo.console import log
 from modelzoo.device.emulator.compiler.systems import System
 from modelzoo.device.emulator.remote import wire
 from modelzoo.device.emulator.remote.job import Job
-from modelzoo.device.emulator.runtime.store import DiskStore, Store
+from modelzoo.device.store import DiskStore, Store
 from modelzoo.errors import InputError, ModelZooError
 
 MAX_CLIENTS = 32  # running and waiting
@@ -42,13 +42,23 @@ class Server:
     def start(self, host: str, port: int, tls: tuple[bytes, bytes] | None = None) -> int:
         """`tls` is the private key and the certificate. Returns the port, which is a free one if `port` is 0."""
         if not self.token and not is_loopback(host):
-            raise InputError(f"Other machines could reach {host}, so it needs a token. Set {wire.TOKEN_VARIABLE} on both sides.")
+            raise InputError(
+                f"Other machines could reach {host}, so it needs a token. Set {wire.TOKEN_VARIABLE} on both sides."
+            )
         grpc = wire.load_grpc()
-        handler = grpc.method_handlers_generic_handler(wire.SERVICE, {wire.METHOD: grpc.stream_stream_rpc_method_handler(self._serve)})
-        self._grpc = grpc.server(ThreadPoolExecutor(MAX_CLIENTS), [handler], options=wire.OPTIONS, maximum_concurrent_rpcs=MAX_CLIENTS)
+        handler = grpc.method_handlers_generic_handler(
+            wire.SERVICE, {wire.METHOD: grpc.stream_stream_rpc_method_handler(self._serve)}
+        )
+        self._grpc = grpc.server(
+            ThreadPoolExecutor(MAX_CLIENTS), [handler], options=wire.OPTIONS, maximum_concurrent_rpcs=MAX_CLIENTS
+        )
         address = f"[{host}]:{port}" if ":" in host and "[" not in host else f"{host}:{port}"
         try:
-            port = self._grpc.add_secure_port(address, grpc.ssl_server_credentials([tls])) if tls else self._grpc.add_insecure_port(address)
+            port = (
+                self._grpc.add_secure_port(address, grpc.ssl_server_credentials([tls]))
+                if tls
+                else self._grpc.add_insecure_port(address)
+            )
         except RuntimeError as error:
             causes = "the port may be in use" + (", or the key may not match the certificate" if tls else "")
             raise InputError(f"Cannot listen on {address}: {causes}. Try another --port.") from error
@@ -68,14 +78,20 @@ class Server:
         except wire.load_grpc().RpcError:
             log.info("%s has gone.", context.peer())
         except Exception as error:  # whatever a client sends, the server goes on
-            reason = str(error) if isinstance(error, wire.Refused | ModelZooError) else f"{type(error).__name__}: {error!s:.500}"
+            reason = (
+                str(error)
+                if isinstance(error, wire.Refused | ModelZooError)
+                else f"{type(error).__name__}: {error!s:.500}"
+            )
             log.info("Refused %s: %s", context.peer(), ascii(reason)[1:-1])
             yield from wire.frames({"error": reason})
 
     def _converse(self, stream: Iterator[bytes], context: Any) -> Iterator[dict[str, Any]]:
         shown = dict(context.invocation_metadata()).get("token-bin", b"")
         if self.token and not hmac.compare_digest(shown, self.token.encode()):
-            raise wire.Refused(f"The token is {'wrong' if shown else 'missing'}. Set {wire.TOKEN_VARIABLE} to the server's.")
+            raise wire.Refused(
+                f"The token is {'wrong' if shown else 'missing'}. Set {wire.TOKEN_VARIABLE} to the server's."
+            )
         if (wire.receive(stream) or {}).get("request") != "hello":
             raise wire.Refused("The first request must be hello.")
         yield {"system": asdict(self.system), "device": self.device.type}

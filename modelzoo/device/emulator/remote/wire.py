@@ -58,7 +58,11 @@ def frames(message: dict[str, Any]) -> Iterator[bytes]:
         if not isinstance(item, Tensor):
             raise Refused(f"A {type(item).__name__} cannot be sent to the device; only numbers, text and tensors can.")
         # In the order of its memory, so that a graph's views of it still hold.
-        order = list(range(item.dim())) if item.is_contiguous() else sorted(range(item.dim()), key=item.stride, reverse=True)
+        order = (
+            list(range(item.dim()))
+            if item.is_contiguous()
+            else sorted(range(item.dim()), key=item.stride, reverse=True)
+        )
         tensors[str(len(tensors))] = item.detach().permute(order).to("cpu", copy=True).contiguous()
         return {"$tensor": len(tensors) - 1, "order": order}
 
@@ -77,9 +81,13 @@ def receive(stream: Iterator[bytes]) -> dict[str, Any] | None:
         raise Refused("The message is not of modelzoo's protocol.")
     _, version, text_size, data_size = _PREFIX.unpack_from(first)
     if version != VERSION:
-        raise Refused(f"One side speaks protocol version {version} and the other {VERSION}. Install one release on both.")
+        raise Refused(
+            f"One side speaks protocol version {version} and the other {VERSION}. Install one release on both."
+        )
     if text_size > MAX_JSON_BYTES or data_size > MAX_TENSOR_BYTES:
-        raise Refused(f"The message is too large: the limits are {MAX_JSON_BYTES:,} bytes of JSON and {MAX_TENSOR_BYTES:,} of tensors.")
+        raise Refused(
+            f"The message is too large: the limits are {MAX_JSON_BYTES:,} bytes of JSON and {MAX_TENSOR_BYTES:,} of tensors."
+        )
     body = bytearray(first[_PREFIX.size :])
     while len(body) < text_size + data_size and (frame := next(stream, None)):
         body += frame

@@ -12,7 +12,7 @@ from modelzoo.device.emulator.graph import Graph
 from modelzoo.device.emulator.runtime.executor import Executor
 from modelzoo.device.emulator.runtime.ledger import Ledger
 from modelzoo.device.emulator.runtime.rounding import Rounding
-from modelzoo.device.emulator.runtime.store import Store
+from modelzoo.device.store import Store
 
 
 class Engine:
@@ -43,7 +43,9 @@ class Engine:
         outputs, rebound = executor.run(inputs, tensors, loss_scale, accumulate, rounding, release)
         if rounding is None and outputs and outputs[0].numel() == 1 and not outputs[0].isfinite():
             # Watching every op would slow float32 down, so only a step that has failed is run again to find the cause.
-            copies = {name: tensor.clone() if name in executor.graph.state else tensor for name, tensor in tensors.items()}
+            copies = {
+                name: tensor.clone() if name in executor.graph.state else tensor for name, tensor in tensors.items()
+            }
             torch.set_rng_state(random_state)
             watcher = Rounding(executor.graph, None, self.level, self.ledger)
             executor.run(inputs, copies, loss_scale, lambda name, gradient: None, watcher, release)
@@ -69,7 +71,9 @@ class Engine:
             self.store.release(gradient)
         return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
 
-    def update(self, optimizer: Optimizer, divisor: Tensor | None, clip_value: float | None, skip: Tensor | None) -> None:
+    def update(
+        self, optimizer: Optimizer, divisor: Tensor | None, clip_value: float | None, skip: Tensor | None
+    ) -> None:
         """An optimizer passes over a weight without a gradient, so on disk each weight gets a step of its own."""
         gradients, self._gradients = self._gradients, {}
         if skip:

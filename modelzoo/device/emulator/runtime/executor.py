@@ -39,6 +39,7 @@ class Executor:
         self.device = device or torch.device("cpu")
         self._weights = {values[value].storage for value in graph.parameters.values()}
         self._program = [self._prepare(node) for node in graph.nodes]
+        self._forward_nodes = sum(not node.backward for node in graph.nodes)
 
         last_use, last_touch = {}, {}
         for index, node in enumerate(graph.nodes):
@@ -82,13 +83,20 @@ class Executor:
 
         def laid_out(tensor: Any, output: int | None) -> Any:
             value = None if output is None else self.graph.values[output]
-            if value is None or tuple(tensor.shape) != value.shape or (tensor.is_cuda and tensor.stride() == value.strides):
+            if (
+                value is None
+                or tuple(tensor.shape) != value.shape
+                or (tensor.is_cuda and tensor.stride() == value.strides)
+            ):
                 return tensor
             return torch.empty_strided(value.shape, value.strides, dtype=tensor.dtype, device=self.device).copy_(tensor)
 
         def run(*args: Any, **kwargs: Any) -> Any:
             if draws:
-                result = op(*tree_map_only(Tensor, Tensor.cpu, args), **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+                result = op(
+                    *tree_map_only(Tensor, Tensor.cpu, args),
+                    **kwargs | ({"device": "cpu"} if "device" in kwargs else {}),
+                )
             else:
                 result = op(*args, **kwargs)
             if node.name.endswith("_"):
@@ -119,16 +127,23 @@ class Executor:
             tensors[value] = state[name].detach()
         if graph.loss_scale is not None:
             seed = torch.ones(()) if loss_scale is None else loss_scale
-            tensors[graph.loss_scale] = seed.to(self.device, getattr(torch, graph.values[graph.loss_scale].dtype), copy=True)
+            tensors[graph.loss_scale] = seed.to(
+                self.device, getattr(torch, graph.values[graph.loss_scale].dtype), copy=True
+            )
 
-        for index, step in enumerate(self._program):
-            self._execute(index, step, tensors, rounding)
-            if release:
-                release(*(tensors[value] for value in step.weights))
-            for name, value in step.gradients:
-                on_gradient(name, tensors[value])
-            for value in step.dead:
-                tensors[value] = None
+        def execute(start: int, end: int) -> None:
+            for index, step in enumerate(self._program[start:end], start):
+                self._execute(index, step, tensors, rounding)
+                if release:
+                    release(*(tensors[value] for value in step.weights))
+                for name, value in step.gradients:
+                    on_gradient(name, tensors[value])
+                for value in step.dead:
+                    tensors[value] = None
+
+        execute(0, self._forward_nodes)
+        with torch.profiler.record_function("backward"):
+            execute(self._forward_nodes, len(self._program))
         return [tensors[value] for value in graph.outputs], {name: tensors[v] for name, v in graph.rebound.items()}
 
     def _execute(self, index: int, step: _Instruction, tensors: list[Any], rounding: Rounding | None) -> None:
@@ -140,6 +155,8 @@ class Executor:
         if step.tensor_kwargs:
             kwargs = kwargs | {name: decode(arg, tensors, self.device) for name, arg in step.tensor_kwargs.items()}
         result = rounding.call(index, step.op, args, kwargs) if rounding else step.op(*args, **kwargs)
-        for output, tensor in zip(step.outputs, [result] if isinstance(result, Tensor) else tree_leaves(result), strict=True):
+        for output, tensor in zip(
+            step.outputs, [result] if isinstance(result, Tensor) else tree_leaves(result), strict=True
+        ):
             if output is not None:
                 tensors[output] = tensor

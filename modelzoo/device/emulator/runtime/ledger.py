@@ -79,7 +79,8 @@ class Ledger:
     def report(self) -> dict[str, Any]:
         self.statistics()
         layers = [
-            {"layer": layer, "part": part, **tally.shares(str(self.half))} for (layer, part), tally in self._earlier.items()
+            {"layer": layer, "part": part, **tally.shares(str(self.half))}
+            for (layer, part), tally in self._earlier.items()
         ]
         return {
             "format": self.half or "float32",
@@ -103,7 +104,9 @@ class Ledger:
         fault = self.open_fault if self.fault_in_step else None
         if forward > ceiling:
             wider = next((name for name, form in FORMATS.items() if form.largest > forward), None)
-            return f"Set model.fp16_type to {wider}, which holds {forward:,.6g}." if wider else "Lower the learning rate."
+            return (
+                f"Set model.fp16_type to {wider}, which holds {forward:,.6g}." if wider else "Lower the learning rate."
+            )
         if fault and not fault["size"]:
             return "Lower the learning rate, guard that op's input, or look for NaN in the data."
         if fault:

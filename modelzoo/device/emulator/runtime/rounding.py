@@ -46,7 +46,9 @@ class Rounding:
             self.hold(copy, maker, "weights" if storage in self.weights else None)
             args[position] = args[position].copy_(copy) if position == 0 and node.name.endswith("_") else copy
         if self.half and node.name == FUSED_LOSS:
-            result = narrow_linear_cross_entropy_step(lambda x, part: self.hold(x, index, part), self.ledger.loss_scale, *args)
+            result = narrow_linear_cross_entropy_step(
+                lambda x, part: self.hold(x, index, part), self.ledger.loss_scale, *args
+            )
         elif self.half and node.name.startswith("attention"):
             with narrowing(lambda tensor, what: self._hold_in_attention(tensor, what, index)):
                 result = op(*args, **kwargs)
@@ -104,9 +106,9 @@ class Rounding:
             return
         part = "backward" if node.backward else "forward"
         given = [leaf for leaf in torch.utils._pytree.tree_leaves(args) if isinstance(leaf, Tensor | float)]
+        moves = kind_of(node) == "copy" or node.name == "masked_fill_"  # in place, these only pass an inf on
         if result.isnan().any():
             inherited = any(torch.as_tensor(leaf).isnan().any() for leaf in given if leaf is not result)
             self.ledger.blame(node, part, "was given a NaN by the batch or the weights" if inherited else "made a NaN")
-        elif not any(torch.as_tensor(leaf).isinf().any() for leaf in given if leaf is not result):
-            if kind_of(node) != "copy" and node.name != "masked_fill_":
-                self.ledger.blame(node, part, "made an inf")
+        elif not any(torch.as_tensor(leaf).isinf().any() for leaf in given if leaf is not result or moves):
+            self.ledger.blame(node, part, "made an inf")

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
 from modelzoo.device.base import Step
-from modelzoo.device.emulator.tracing import frozen
 from modelzoo.device.emulator.arguments import NotPlainData
 from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.graph import Graph, Source
+from modelzoo.device.emulator.tracing import frozen
 from modelzoo.device.emulator.tracing.hooks import tracing
 from modelzoo.device.emulator.tracing.recorder import Recorder, is_users
 from modelzoo.device.host import HostCall, deferred_host_calls

@@ -27,7 +27,9 @@ def _made_at(model: nn.Module, name: str) -> Source:
     """The innermost assignment in the user's code on the way to the parameter."""
     parts = name.split(".")
     for depth in reversed(range(len(parts))):
-        assignment = re.compile(rf"self\.{re.escape(parts[depth])}\b[^=(]*=[^=]|register_\w+\(.{re.escape(parts[depth])}\b")
+        assignment = re.compile(
+            rf"self\.{re.escape(parts[depth])}\b[^=(]*=[^=]|register_\w+\(.{re.escape(parts[depth])}\b"
+        )
         for kind in type(model.get_submodule(".".join(parts[:depth]))).__mro__:
             code = getattr(vars(kind).get("__init__"), "__code__", None)
             if code is None or not is_users(code.co_filename):

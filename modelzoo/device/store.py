@@ -4,7 +4,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
@@ -55,9 +55,9 @@ class DiskStore(Store):
         size = -(-like.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         try:
             if self._current is None or self._used + size > len(self._current[1]):
-                file = self._stack.enter_context(closing(tempfile.TemporaryFile(dir=self.folder)))  # noqa: SIM115
-                file.truncate(max(size, _FILE_BYTES))
-                self._current, self._used = (file, mmap.mmap(file.fileno(), 0)), 0
+                new = self._stack.enter_context(tempfile.TemporaryFile(dir=self.folder))  # noqa: SIM115
+                new.truncate(max(size, _FILE_BYTES))
+                self._current, self._used = (new, mmap.mmap(new.fileno(), 0)), 0
             file, mapped = self._current
             if hasattr(os, "posix_fallocate"):  # a full disk is then an error here, not a bus error on first write
                 os.posix_fallocate(file.fileno(), self._used, size)
@@ -69,7 +69,9 @@ class DiskStore(Store):
         return flat.as_strided(like.shape, torch.empty_like(like, device="meta").stride())
 
     def holds(self, tensor: Any) -> bool:
-        return isinstance(tensor, Tensor) and not tensor.is_sparse and tensor.untyped_storage().data_ptr() in self._places
+        return (
+            isinstance(tensor, Tensor) and not tensor.is_sparse and tensor.untyped_storage().data_ptr() in self._places
+        )
 
     def keep(self, tensor: Tensor) -> Tensor:
         if tensor.nbytes < mmap.PAGESIZE or not tensor.is_cpu or self.holds(tensor):

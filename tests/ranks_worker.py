@@ -1,0 +1,62 @@
+"""What each rank runs for `test_distributed.py`: a JSON list of [model or case, params, flags]."""
+
+import json
+import os
+import signal
+import sys
+
+import torch
+from helpers import Line, fit, train
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from modelzoo import console
+from modelzoo.common.pytorch.metrics import AccuracyMetric
+from modelzoo.common.run_utils import Callback
+
+X = torch.randn(32, 4, generator=torch.Generator().manual_seed(0))
+
+
+class Measured(Line):
+    def __init__(self, params):
+        super().__init__(params)
+        self.accuracy, self.unused = AccuracyMetric("accuracy"), torch.nn.Linear(2, 2)
+
+    def forward(self, batch):
+        if not self.training:
+            self.accuracy((batch[0][:, 0] > 0).long(), (batch[1] > 0).long())
+        return super().forward(batch)
+
+
+class TwoShards(IterableDataset):
+    def __iter__(self):
+        for shard in (X[:20], X[20:]):  # of 5 and 3 batches
+            yield from zip(shard, shard.sum(1), strict=True)
+
+
+def rows(count):
+    return lambda params: DataLoader(TensorDataset(X[:count], X[:count].sum(1)), 4)
+
+
+CASES = {"seven": rows(7), "one": rows(1), "shards": lambda params: DataLoader(TwoShards(), 4)}
+
+
+def own_case(case, **flags):
+    return fit(Measured, CASES[case], evaluate=CASES[case], max_steps=12, **flags)
+
+
+class Dying(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, trainer, loss):
+        if trainer.step == self.step and (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    with console.command():
+        for name, params, flags in json.loads(sys.argv[1]):
+            if name in CASES:
+                own_case(name, **flags)
+            else:
+                train(name, params, callbacks=[Dying(flags.pop("dies_at", None))], **flags)
