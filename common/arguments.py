@@ -63,6 +63,7 @@ def run_parser(prog: str | None = None, parents: Sequence[argparse.ArgumentParse
     )
     add(parser, "-o", "--model_dir", metavar="DIR", help="where checkpoints and logs go; a run resumes from there")
     add(parser, "--max_steps", type=whole_number, metavar="N", help="the step to stop at")
+    add(parser, "--num_steps", "--steps", type=whole_number, metavar="N", help="steps to add to the last checkpoint")
     add(parser, "--eval_steps", type=whole_number, metavar="N", help="batches for each evaluation")
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="override a key, such as model.dropout_rate=0"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from modelzoo import console
+from modelzoo.common import input_analysis
 from modelzoo.common.arguments import parse_run_flags
 from modelzoo.common.model_folder import ModelFolder
 from modelzoo.common.trainer import Callback, Results
@@ -77,6 +78,8 @@ def _run(
     from modelzoo.common.trainer.job import execute
     from modelzoo.common.trainer.settings import Code, read_settings
 
+    if input_analysis.requested.get():
+        flags = flags | {"mode": "train", "target_device": "CSX", "validate_only": False, "compile_only": False}
     settings = read_settings(Code(*code), source, overrides, flags, extra)
     console.set_level(settings.run.logging if os.environ.get("RANK", "0") == "0" else "ERROR")
     if owns_process and not settings.run.weight_store:

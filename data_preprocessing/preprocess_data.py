@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from typing import Any
 from modelzoo.common.arguments import Parser
 from modelzoo.common.params.problems import Problems, written
 from modelzoo.console import command

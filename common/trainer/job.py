@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from modelzoo.common import input_analysis
+from modelzoo.common.trainer.input_rate import analyze_input
 from modelzoo.common.trainer.callbacks import Callback
 from modelzoo.common.trainer.compiling import compile_run
 from modelzoo.common.trainer.evaluation import Evaluator
@@ -39,6 +41,8 @@ def execute(code: Code, settings: Settings, callbacks: Sequence[Callback]) -> Re
         stack.enter_context(_explaining(device))
         if settings.mode == "predict" and device.ranks.size > 1:
             raise InputError("Mode predict writes its rows in order from one process. Start it without torchrun.")
+        if request := input_analysis.requested.get():
+            analyze_input(code, settings, device, request)
         if settings.compiles_only:
             return compile_run(code, settings, device)
 

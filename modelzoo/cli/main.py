@@ -15,6 +15,7 @@ COMMANDS = {
     "convert": ("modelzoo.cli.convert", "convert weights to or from Hugging Face's format"),
     "generate": ("modelzoo.cli.generate", "write text with a GPT or T5 model"),
     "serve": ("modelzoo.cli.serve", "be the emulated system, for runs with --cs_ip"),
+    "analyze-input": ("modelzoo.cli.analyze_input", "say whether the input pipeline would keep the device busy"),
 }
 
 

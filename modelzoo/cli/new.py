@@ -62,7 +62,7 @@ def main(argv: Sequence[str]) -> None:
         shutil.copytree(
             code,
             folder,
-            ignore=shutil.ignore_patterns("__pycache__", "README.md"),
+            ignore=shutil.ignore_patterns("__pycache__", "README.md", "tf"),
             copy_function=shutil.copyfile,
             dirs_exist_ok=True,
         )

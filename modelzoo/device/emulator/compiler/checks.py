@@ -22,7 +22,7 @@ def check(graph: Graph, pipelined: bool) -> Iterator[Finding]:
             message = f"ignore_index is {node.args[4]}, and the device's loss takes only -100."
             fix = f"Leave ignore_index out, and pass labels.masked_fill(labels == {node.args[4]}, -100)."
             yield Finding.at(node.source, "ignore-index", message, fix)
-        elif kind_of(node) == "embedding" and not node.backward:
+        elif kind_of(node) == "embedding" and not node.backward and node.inputs and graph.values[node.inputs[0]].shape:
             yield from _embedding(node, graph.values[node.inputs[0]].shape[0], pipelined)
         elif node.name.removesuffix("_") == "gelu" and node.kwargs.get("approximate") != "tanh":
             message = "Exact GELU may lose precision on the device."

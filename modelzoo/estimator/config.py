@@ -1,0 +1,69 @@
+"""The options of an estimator's run."""
+
+import copy
+from typing import Any, Self
+
+from modelzoo.console import log
+from modelzoo.errors import InputError, suggest
+from modelzoo.estimator.cluster import current_cluster
+
+_WITHOUT_EFFECT = (
+    "train_distribute eval_distribute experimental_distribute device_fn protocol experimental_max_worker_delay_secs "
+    "session_creation_timeout_secs cs_config stack_params"
+)
+
+
+class CSRunConfig:
+    """The arguments of TensorFlow's old `RunConfig`, and the device's. An interval of None or 0 means never."""
+
+    def __init__(
+        self,
+        cs_ip: str | None = None,
+        system_name: str | None = None,
+        *,
+        use_cbfloat16: bool = False,
+        execution_strategy: str = "weight_streaming",
+        multireplica: bool = False,
+        model_dir: str | None = None,
+        tf_random_seed: int | None = None,
+        save_summary_steps: int | None = 100,
+        save_checkpoints_steps: int | None = None,
+        save_checkpoints_secs: float | None = None,
+        keep_checkpoint_max: int | None = 5,
+        keep_checkpoint_every_n_hours: float = 10_000,
+        log_step_count_steps: int | None = 100,
+        session_config: Any = None,
+        checkpoint_save_graph_def: bool = True,
+        **others: Any,
+    ) -> None:
+        options = {name: value for name, value in locals().items() if name not in ("self", "others")}
+        for name in others.keys() - _WITHOUT_EFFECT.split():
+            raise InputError(f"CSRunConfig has no argument {name}. {suggest(name, options)}")
+        if idle := [name for name, value in others.items() if value is not None]:
+            log.info("No effect here: %s.", ", ".join(idle))
+        for name, value in options.items():
+            counts = name.endswith(("_steps", "_secs", "_max", "_hours"))
+            if counts and value is not None and (not isinstance(value, int | float) or value < 0):
+                raise InputError(f"{name}: expected a number of at least 0, got {value!r}.")
+        if save_checkpoints_steps and save_checkpoints_secs:
+            raise InputError("Give save_checkpoints_steps or save_checkpoints_secs, not both.")
+        if execution_strategy not in ("pipeline", "weight_streaming"):
+            raise InputError(f"execution_strategy: expected pipeline or weight_streaming, got {execution_strategy!r}.")
+        vars(self).update(options)
+        self.cluster_spec, self.task_type, self.task_id = current_cluster()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _WITHOUT_EFFECT.split():
+            return None
+        raise AttributeError(f"CSRunConfig has no option {name}")
+
+    @property
+    def is_chief(self) -> bool:
+        return self.task_type == "chief"
+
+    def replace(self, **changes: Any) -> Self:
+        for name in changes.keys() - vars(self).keys():
+            raise InputError(f"CSRunConfig has no option {name}. {suggest(name, vars(self))}")
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed

@@ -1,0 +1,223 @@
+"""`CerebrasEstimator`. The arithmetic always runs in TensorFlow, on this machine; `use_cs` adds the device's compile."""
+
+import copy
+import itertools
+import json
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelzoo.common import input_analysis
+from modelzoo.common.params.system_file import read_system
+from modelzoo.common.trainer.reporter import Reporter
+from modelzoo.console import log
+from modelzoo.device.emulator.compiler.job import Job
+from modelzoo.device.emulator.compiler.report import compile_graphs
+from modelzoo.device.emulator.compiler.systems import System
+from modelzoo.errors import InputError, suggest
+from modelzoo.estimator import building, input_service, lowering, rounding, sessions
+from modelzoo.estimator.config import CSRunConfig
+from modelzoo.estimator.framework import tf, v1
+from modelzoo.estimator.input_rate import samples_per_sec
+from modelzoo.estimator.spec import ModeKeys, WarmStartSettings, check_mode
+from modelzoo.files import locked
+
+InputFn = Callable[..., Any]
+
+
+class CerebrasEstimator:
+    def __init__(
+        self,
+        model_fn: Callable[..., Any],
+        model_dir: str | Path | None = None,
+        compile_dir: str | None = None,
+        config: CSRunConfig | None = None,
+        params: Any = None,
+        warm_start_from: str | Path | WarmStartSettings | None = None,
+        use_cs: bool = True,
+    ) -> None:
+        """With `use_cs` false, no method uses the device, whatever it is passed."""
+        config = config or CSRunConfig()
+        if model_dir and config.model_dir and Path(model_dir) != Path(config.model_dir):
+            raise InputError(f"model_dir is {model_dir} here and {config.model_dir} in the config. Keep one.")
+        if not (folder := model_dir or config.model_dir):
+            log.warning("There is no model_dir, so the run goes to %s.", folder := tempfile.mkdtemp())
+        self.model_fn, self.model_dir, self.compile_dir, self.use_cs = model_fn, str(folder), compile_dir, use_cs
+        self.config, self.params = config.replace(model_dir=self.model_dir), copy.deepcopy({} if params is None else params)
+        self._warm_start = WarmStartSettings(str(warm_start_from)) if isinstance(warm_start_from, str | Path) else warm_start_from
+        self._cbfloat16 = config.use_cbfloat16 or (isinstance(params, dict) and bool(params.get("use_cbfloat16")))
+
+    def compile(self, input_fn: InputFn, validate_only: bool = False, mode: str = ModeKeys.TRAIN) -> dict[str, Any]:
+        """Returns `compile/report.json`, or raises `RunError` if the model does not compile."""
+        check_mode(mode)
+        self._analyze_if_asked(input_fn)
+        return self._compile(input_fn, mode, validate_only=validate_only)
+
+    def train(
+        self,
+        input_fn: InputFn,
+        hooks: Sequence[Any] | None = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+        saving_listeners: Sequence[Any] | None = None,
+        use_cs: bool = True,
+        sparsifier: Any = None,
+    ) -> "CerebrasEstimator":
+        """Take `steps` more, or go on to `max_steps`, from the newest checkpoint; with neither, until the data ends."""
+        if sparsifier is not None:
+            raise InputError("sparsifier changes the result, and is not supported. Leave it out.")
+        if (steps is not None and max_steps is not None) or min(1 if n is None else n for n in (steps, max_steps)) <= 0:
+            raise InputError(f"Give one of steps and max_steps, above 0; got {steps} and {max_steps}.")
+        self._analyze_if_asked(input_fn)
+        if not self.config.is_chief:
+            input_service.serve_input(self.config)
+            return self
+        distribute, folder = input_service.from_workers(self.config), Path(self.model_dir)
+        with locked(folder, "Wait for it, or choose another model_dir."):
+            checkpoint = self.latest_checkpoint()
+            first = int(self.get_variable_value("global_step")) if checkpoint else 0
+            last = int(first + steps if steps else max_steps or sys.maxsize)
+            if first >= last:
+                log.info("Nothing to do: %s is at step %d of %d.", checkpoint, first, last)
+                return self
+            if use_cs and self.use_cs:
+                self._compile(input_fn, ModeKeys.TRAIN, brief=True, hooks=bool(hooks))
+            with building.new_graph(self.config.tf_random_seed):
+                built = self._build(input_fn, ModeKeys.TRAIN, use_cs, distribute)
+                if checkpoint:
+                    log.info("Resuming from %s", checkpoint)
+                else:
+                    self._start_warm()
+                sessions.train(built, self.config, folder, checkpoint, range(first, last), list(hooks or ()), saving_listeners)
+        return self
+
+    def evaluate(
+        self,
+        input_fn: InputFn,
+        steps: int | None = None,
+        hooks: Sequence[Any] | None = None,
+        checkpoint_path: str | None = None,
+        name: str | None = None,
+        use_cs: bool = False,
+    ) -> dict[str, Any]:
+        """Returns the metrics with `loss` and `global_step`. `name` tells several sets apart in the logs."""
+        if use_cs and self.use_cs:
+            self._compile(input_fn, ModeKeys.EVAL, brief=True)
+        with building.new_graph(self.config.tf_random_seed):
+            built = self._build(input_fn, ModeKeys.EVAL, use_cs)
+            if not steps:
+                with v1.Session() as session:
+                    if session.run(built.dataset.cardinality()) == tf.data.INFINITE_CARDINALITY:
+                        raise InputError("The evaluation set repeats without end. Pass steps, or leave out repeat().")
+            results = sessions.evaluate(built, self.config, self._weights(checkpoint_path), steps or None, list(hooks or ()))
+        numbers = {key: float(value) for key, value in results.items() if np.ndim(value) == 0 and key != "global_step"}
+        Path(self.model_dir).mkdir(parents=True, exist_ok=True)
+        with closing(Reporter(Path(self.model_dir), self.config.is_chief)) as reporter:
+            reporter.record("eval", results["global_step"], {f"{name}/{key}" if name else key: n for key, n in numbers.items()})
+        return results
+
+    def predict(
+        self,
+        input_fn: InputFn,
+        predict_keys: Sequence[str] | str | None = None,
+        hooks: Sequence[Any] | None = None,
+        checkpoint_path: str | None = None,
+        yield_single_examples: bool = True,
+        num_samples: int | None = None,
+        use_cs: bool = False,
+    ) -> Iterator[Any]:
+        if use_cs and self.use_cs:
+            self._compile(input_fn, ModeKeys.PREDICT, brief=True)
+        with building.new_graph(self.config.tf_random_seed):
+            built = self._build(input_fn, ModeKeys.PREDICT, use_cs)
+            wanted, checkpoint = built.spec.predictions, self._weights(checkpoint_path)
+            if predict_keys:
+                keys, known = [predict_keys] if isinstance(predict_keys, str) else predict_keys, wanted if isinstance(wanted, dict) else {}
+                for key in set(keys) - known.keys():
+                    raise InputError(f"predict_keys: model_fn's predictions have no {key!r}. {suggest(key, known)}")
+                wanted = {key: wanted[key] for key in keys}
+            if use_cs and self.use_cs and self._cbfloat16:
+                wanted = tf.nest.map_structure(rounding.rounded_result, wanted)
+        left = sys.maxsize if num_samples is None else num_samples
+        with closing(sessions.predict(built, self.config, checkpoint, wanted, list(hooks or ()))) as batches:
+            for batch in itertools.takewhile(lambda _: left > 0, batches):
+                if not yield_single_examples and num_samples is None:
+                    yield batch
+                    continue
+                columns = [column[:left] for column in tf.nest.flatten(batch)]
+                left -= len(columns[0])
+                yield from (tf.nest.pack_sequence_as(batch, list(row)) for row in (zip(*columns, strict=True) if yield_single_examples else [columns]))
+
+    def latest_checkpoint(self) -> str | None:
+        checkpoint = tf.train.latest_checkpoint(self.model_dir)
+        if checkpoint is None and Path(self.model_dir, "checkpoint").exists():
+            raise InputError(f"{self.model_dir}/checkpoint names a checkpoint that is not there. Restore it, or name an earlier one in it.")
+        return checkpoint
+
+    def get_variable_names(self) -> list[str]:
+        return [name for name, _ in tf.train.list_variables(self.model_dir)]
+
+    def get_variable_value(self, name: str) -> Any:
+        return tf.train.load_variable(self.model_dir, name)
+
+    def _build(self, input_fn: InputFn, mode: str, use_cs: bool, distribute: Callable[[Any], Any] | None = None) -> building.Built:
+        dataset = building.dataset_of(input_fn, mode, self.params, self.config)
+        built = building.build(self.model_fn, distribute(dataset) if distribute else dataset, mode, self.params, self.config)
+        if use_cs and self.use_cs and self._cbfloat16:
+            rounding.round_products(v1.get_default_graph())
+        elif self._cbfloat16 and mode == ModeKeys.TRAIN and use_cs != self.use_cs:
+            log.info("No effect without use_cs: use_cbfloat16.")
+        return built
+
+    def _weights(self, given: str | None) -> str | None:
+        if given and not (found := tf.train.latest_checkpoint(str(given)) or (Path(f"{given}.index").exists() and str(given))):
+            raise InputError(f"There is no TensorFlow checkpoint {given}. Give a folder, or a prefix such as model.ckpt-100.")
+        checkpoint = found if given else self.latest_checkpoint()
+        if not checkpoint and not self._start_warm():
+            log.warning("There is no checkpoint in %s, so the weights are untrained.", self.model_dir)
+        return checkpoint or None
+
+    def _start_warm(self) -> bool:
+        if self._warm_start:
+            try:
+                v1.train.warm_start(*self._warm_start)
+            except (ValueError, tf.errors.OpError) as error:
+                raise InputError(f"warm_start_from does not fit the model: {error!s:.300}") from error
+        return bool(self._warm_start)
+
+    def _system(self) -> System:
+        name = self.config.system_name
+        if self.config.cs_ip:
+            from modelzoo.device.emulator.remote.connection import Connection
+
+            with closing(Connection(self.config.cs_ip)) as connection:
+                log.info("%s is a %s%s.", connection.address, connection.system.name, f", so system_name {name} has no effect" * bool(name))
+                return connection.system
+        return read_system(name or "cs2")
+
+    def _compile(self, input_fn: InputFn, mode: str, validate_only: bool = False, brief: bool = False, hooks: bool = False) -> dict[str, Any]:
+        config, folder = self.config, Path(self.model_dir)
+        with building.new_graph(config.tf_random_seed):
+            built = building.build(self.model_fn, building.dataset_of(input_fn, mode, self.params, config), mode, self.params, config)
+            graph, slots = lowering.lower(built, mode)
+            findings = list(lowering.findings(built, graph, mode, input_fn, self.model_fn, hooks))
+        rows = next((graph.values[value].shape[0] for value in graph.inputs if graph.values[value].shape), 1)
+        half = "cbfloat16" if self._cbfloat16 else None
+        job = Job(self._system(), rows, half, config.execution_strategy, 1, config.multireplica, optimizer_slots=slots)
+        title = getattr(self.model_fn, "__name__", "model_fn")
+        compile_graphs(title, [(graph, job)], findings, model_dir=folder, compile_dir=self.compile_dir, validate_only=validate_only, brief=brief)
+        return json.loads((folder / "compile" / "report.json").read_text())
+
+    def _analyze_if_asked(self, input_fn: InputFn) -> None:
+        if request := input_analysis.requested.get():
+            report = self._compile(input_fn, ModeKeys.TRAIN, brief=True)
+
+            def measure(workers: int) -> float:
+                return samples_per_sec(lambda: building.dataset_of(input_fn, ModeKeys.TRAIN, self.params, self.config), workers, request.seconds)
+
+            input_analysis.analyze(request, report, measure, len(input_service.workers_of(self.config)), Path(self.model_dir), as_tasks=True)
