@@ -1,6 +1,7 @@
 """The command line of a run. It imports nothing heavy, so `--help` answers at once."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -20,15 +21,26 @@ _CLUSTER_FLAGS = """num_workers_per_csx num_wgt_servers num_act_servers mount_di
 class Parser(argparse.ArgumentParser):
     """Reports a mistake in a line, and offers the flag that was probably meant."""
 
+    _typed: list[str] = []
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs.setdefault("formatter_class", argparse.RawDescriptionHelpFormatter)
         kwargs["allow_abbrev"] = False
         super().__init__(*args, **kwargs)
 
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        self._typed = [word.partition("=")[0] for word in (sys.argv[1:] if args is None else args)]
+        return super().parse_known_args(args, namespace)
+
     def error(self, message: str) -> NoReturn:
-        flags = [word.partition("=")[0] for word in message.split() if word.startswith("--")]
-        match = nearest(flags[0], self._option_string_actions) if flags and message.startswith("unrecognized") else None
-        raise InputError(f"{message}. " + (f"Did you mean {match}?" if match else f"See `{self.prog} --help`."))
+        # An unknown flag comes first: argparse would take its value for a positional argument, and blame that.
+        known = self._option_string_actions
+        for flag in (word for word in self._typed if word.startswith("--") and word not in known):
+            match = nearest(flag, known)
+            raise InputError(
+                f"There is no flag {flag}. " + (f"Did you mean {match}?" if match else f"See `{self.prog} --help`.")
+            )
+        raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
 def whole_number(text: str) -> int:

@@ -25,7 +25,12 @@ requested: ContextVar[Request | None] = ContextVar("input analysis", default=Non
 
 
 def analyze(
-    request: Request, report: dict[str, Any], measure: Callable[[int], float | None], current: int, model_dir: Path, as_tasks: bool
+    request: Request,
+    report: dict[str, Any],
+    measure: Callable[[int], float | None],
+    current: int,
+    model_dir: Path,
+    as_tasks: bool,
 ) -> NoReturn:
     """`measure` gives None for a count of workers that the loader cannot have. Workers are Slurm tasks, or else processes."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -34,7 +39,12 @@ def analyze(
     for workers in sorted({current, *(request.workers or [0, *(2**power for power in range(cores.bit_length()))])}):
         if (rate := measure(workers)) is not None:
             rates[workers] = rate
-            log.info("  %7d %12s   %s", workers, f"{rate:,.0f}", f"{rate / wanted:,.0%}" + "  (as set now)" * (workers == current))
+            log.info(
+                "  %7d %12s   %s",
+                workers,
+                f"{rate:,.0f}",
+                f"{rate / wanted:,.0%}" + "  (as set now)" * (workers == current),
+            )
     starves, most = rates[current] < wanted, max(rates)
     enough = [workers for workers, rate in rates.items() if rate >= wanted]
     needed = current if not starves else min(enough, default=math.ceil(wanted / (rates[most] / max(most, 1))))
@@ -45,14 +55,28 @@ def analyze(
         sbatch = f"--nodes=1 --ntasks=1 --cpus-per-task={needed + 1}"
 
     if starves:
-        log.info("\nThe device would starve: it would wait for input %.0f%% of the time.", 100 * (1 - rates[current] / wanted))
+        log.info(
+            "\nThe device would starve: it would wait for input %.0f%% of the time.",
+            100 * (1 - rates[current] / wanted),
+        )
         how = "start that many tasks beside the chief" if as_tasks else "set the loader's num_workers"
-        log.info("%s would feed it%s: %s.", count(needed, "worker"), "" if enough else ", if the rate grows in step (an estimate)", how)
+        log.info(
+            "%s would feed it%s: %s.",
+            count(needed, "worker"),
+            "" if enough else ", if the rate grows in step (an estimate)",
+            how,
+        )
         if not as_tasks and needed >= per_node:
             log.info("That is more than this node's %d cores; making shards ahead of time is the other way.", per_node)
     else:
         log.info("\nThe input keeps up with the device, with %s.", count(needed, "worker"))
     log.info("  sbatch %s", sbatch)
-    result = {"device_samples_per_sec": wanted, "samples_per_sec": rates, "starves": starves, "workers": needed, "sbatch": sbatch}
+    result = {
+        "device_samples_per_sec": wanted,
+        "samples_per_sec": rates,
+        "starves": starves,
+        "workers": needed,
+        "sbatch": sbatch,
+    }
     write_json(model_dir / "input_analysis.json", result)
     raise SystemExit(0)

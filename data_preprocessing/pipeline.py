@@ -10,7 +10,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
-from itertools import islice
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -219,7 +219,8 @@ def _write(
 
 
 def describe_counts(manifest: dict[str, Any]) -> str:
-    kept, dropped = (
-        ", ".join(f"{number:,} {what}" for what, number in manifest[key].items()) for key in ("kept", "dropped")
-    )
+    def phrase(what: str, number: int) -> str:
+        return f"{number:,} {what.removesuffix('s') if number == 1 and ' ' not in what else what}"
+
+    kept, dropped = (", ".join(starmap(phrase, manifest[key].items())) for key in ("kept", "dropped"))
     return f"{kept}; dropped: {dropped or 'nothing'}"

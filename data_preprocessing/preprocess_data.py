@@ -1,8 +1,8 @@
 """The Cerebras Model Zoo's `preprocess_data.py --config FILE`, on our pipeline."""
 
 from collections.abc import Sequence
-
 from typing import Any
+
 from modelzoo.common.arguments import Parser
 from modelzoo.common.params.problems import Problems, written
 from modelzoo.console import command

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from modelzoo.common.data.idx import read_mnist
-from modelzoo.console import log
+from modelzoo.console import log, warnings_only
 from modelzoo.data_preprocessing import preprocess
 from modelzoo.errors import InputError
 from modelzoo.files import cache_dir, locked
@@ -123,7 +123,7 @@ def sample_folder(name: str, task: str) -> Path:
             if not (folder / "shards").is_dir():
                 log.info("Preparing sample://%s, once, in %s", name, folder)
                 shutil.rmtree(folder / "new", ignore_errors=True)
-                with tempfile.TemporaryDirectory() as raw:
+                with tempfile.TemporaryDirectory() as raw, warnings_only():
                     _RECIPES[name, task](Path(raw), folder / "new")
                 (folder / "new").rename(folder / "shards")
     return folder / "shards"

@@ -23,7 +23,11 @@ from modelzoo.errors import InputError
 __all__ = ["install"]
 
 _ESTIMATOR_MODULES = [
-    *(f"{root}.{name}" for root in ("cerebras.models.common.estimator.tf", "modelzoo.common.tf.estimator") for name in ("cs_estimator", "cs_estimator_spec", "run_config")),
+    *(
+        f"{root}.{name}"
+        for root in ("cerebras.models.common.estimator.tf", "modelzoo.common.tf.estimator")
+        for name in ("cs_estimator", "cs_estimator_spec", "run_config")
+    ),
     "cerebras.tf.cs_slurm_cluster_resolver",
 ]
 ALIASES = dict.fromkeys(_ESTIMATOR_MODULES, "modelzoo.estimator") | {
@@ -31,7 +35,8 @@ ALIASES = dict.fromkeys(_ESTIMATOR_MODULES, "modelzoo.estimator") | {
     "cerebras.pytorch.metrics": "modelzoo.common.pytorch.metrics",
     "cerebras.pytorch.optim": "modelzoo.common.pytorch.optim",
 }
-_TF1_TRAIN = "AdagradOptimizer AdamOptimizer GradientDescentOptimizer MomentumOptimizer RMSPropOptimizer get_global_step get_or_create_global_step"
+_TF1_TRAIN = """AdagradOptimizer AdamOptimizer GradientDescentOptimizer MomentumOptimizer
+    RMSPropOptimizer get_global_step get_or_create_global_step"""
 
 
 class _Aliases(MetaPathFinder, Loader):
@@ -40,7 +45,10 @@ class _Aliases(MetaPathFinder, Loader):
             if f"{name}.".startswith(f"{alias}."):
                 real = ours + name.removeprefix(alias)
                 return ModuleSpec(name, self, loader_state=real) if importlib.util.find_spec(real) else None
-        on_the_way = any(alias.startswith(f"{name}.") for alias in ALIASES) and name not in ("modelzoo", "modelzoo.common")
+        on_the_way = any(alias.startswith(f"{name}.") for alias in ALIASES) and name not in (
+            "modelzoo",
+            "modelzoo.common",
+        )
         return ModuleSpec(name, self, is_package=True) if on_the_way else None
 
     def exec_module(self, module: ModuleType) -> None:
@@ -54,10 +62,17 @@ class _AfterTensorFlow(MetaPathFinder):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != "tensorflow":
             return None
-        spec: Any = next(filter(None, (other.find_spec(name, path) for other in sys.meta_path if other is not self)), None)
+        spec: Any = next(
+            filter(None, (other.find_spec(name, path) for other in sys.meta_path if other is not self)), None
+        )
         if spec:
             execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), _supply_old_names(sys.modules[name]))
+
+            def execute_and_supply(module: ModuleType) -> None:
+                execute(module)
+                _supply_old_names(sys.modules[name])
+
+            spec.loader.exec_module = execute_and_supply
         return spec
 
 
@@ -83,7 +98,9 @@ def install() -> None:
     if any(isinstance(finder, _Aliases) for finder in sys.meta_path):
         return
     if "cerebras" in sys.modules:
-        raise InputError("The vendor's own cerebras package is imported already. Call install() before any such import.")
+        raise InputError(
+            "The vendor's own cerebras package is imported already. Call install() before any such import."
+        )
     sys.meta_path[:0] = [_Aliases(), _AfterTensorFlow()]
     if "tensorflow" in sys.modules:
         _supply_old_names(sys.modules["tensorflow"])

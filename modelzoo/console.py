@@ -28,6 +28,16 @@ log.setLevel(logging.DEBUG)
 log.propagate = False
 
 
+@contextmanager
+def warnings_only() -> Iterator[None]:
+    level = _console.level
+    _console.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        _console.setLevel(level)
+
+
 def set_level(level: str) -> None:
     _console.setLevel(level.upper())
 
@@ -42,7 +52,7 @@ def progress(title: str, total: int | None, done: int = 0, *, lines: bool = Fals
             nonlocal last
             if lines and time.monotonic() - last > SECONDS_BETWEEN_PROGRESS_LINES:
                 last = time.monotonic()
-                log.info("%s: %s %s", title, f"{done / total:.0%}" if total else f"{done:,}", note)
+                log.info("%s: %s", title, f"{done / total:.0%} {note}".strip() if total else f"{done:,} {note}".strip())
 
         yield report
         return

@@ -1,5 +1,6 @@
 import itertools
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -54,6 +55,11 @@ def tiny(name, *overrides, exact=False):
 def train(name, params=None, steps=20, device="CPU", **flags):
     flags = {"model_dir": f"run{next(_runs)}", "max_steps": steps, "target_device": device} | flags
     return run(*model_folder(name).code(), params=params or tiny(name), **flags)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def agree(first, second):

@@ -2,6 +2,7 @@
 
 import ast
 import gzip
+import json
 import re
 import shutil
 import textwrap
@@ -16,7 +17,7 @@ from modelzoo.common.trainer.results import Results
 from modelzoo.data_preprocessing.samples import DIGITS
 from modelzoo.models import load
 
-LEVELS = {"device": 1, "common": 2, "data_preprocessing": 3, "models": 4, "cli": 5}
+LEVELS = {"device": 1, "common": 2, "data_preprocessing": 3, "models": 5, "estimator": 4, "cli": 6}
 
 
 def test_imports_run_one_way():
@@ -144,3 +145,34 @@ def test_the_porting_guide_runs_unchanged(data, device):
     ]
     python("run.py", device, "--params", "params.yaml", "--max_steps", "4", *own * (data == "random"))
     assert [record["loss"] for record in Results(Path("model_dir")).history] == pytest.approx([2.3, 2.3], abs=0.1)
+
+
+def test_the_vendors_imports_resolve_and_a_missing_tensorflow_is_explained():
+    script = """
+        import sys
+        sys.modules["tensorflow"] = None
+        from cerebras.modelzoo.common.run_utils import run
+        from cerebras.pytorch.metrics import AccuracyMetric, DiceCoefficientMetric, MeanIOUMetric, PerplexityMetric
+        import modelzoo.common.pytorch.metrics as ours
+        assert AccuracyMetric is ours.AccuracyMetric and sys.argv[1:] == ["--flag"]
+        from cerebras.models.common.estimator.tf.cs_estimator import CerebrasEstimator
+    """
+    Path("script.py").write_text(textwrap.dedent(script))
+    output = python("-m", "modelzoo.compat", "script.py", "--flag", status=2)
+    assert output == "Error: The estimator needs tensorflow-cpu. Install it with: pip install tensorflow-cpu\n"
+
+
+def test_the_analyzer_flags_a_slow_loader_and_passes_a_fast_one(capsys):
+    def verdict(*arguments):
+        with pytest.raises(SystemExit, match="0"):
+            main(["analyze-input", *arguments, "--seconds", "0.3", "--workers", "0,1"])
+        return json.loads(Path("model_dir/input_analysis.json").read_text())
+
+    assert not verdict("fc_mnist")["starves"] and "keeps up" in capsys.readouterr().out
+    main(["new", "slow", "--from", "fc_mnist"])
+    path = Path("slow/data.py")
+    path.write_text(
+        path.read_text().replace("        if margin :=", "        __import__('time').sleep(0.1)\n        if margin :=")
+    )
+    slow = verdict("slow")
+    assert slow["starves"] and f"--cpus-per-task={slow['workers'] + 1}" in capsys.readouterr().out

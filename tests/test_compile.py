@@ -100,8 +100,10 @@ def test_a_python_draw_is_a_finding_and_an_unread_counter_is_not():
     assert [f["code"] for f in refused(Drawing)[0]] == ["python-random"]
 
 
-def test_a_short_last_batch_names_drop_last():
-    assert "drop_last" in refused(Line, "train_input.rows=43", validate_only=False)[1]
+def test_a_short_last_batch_names_drop_last(capsys):
+    emulated, cpu = (fit(Line, points, "train_input.rows=43", target_device=device) for device in ("CSX", "CPU"))
+    assert re.search(r"(?s)warning\[short-batch\].*3 rows.*drop_last", capsys.readouterr().out)
+    assert emulated.losses == pytest.approx(cpu.losses)
 
 
 def test_everything_in_the_guides_list_has_a_kernel():
@@ -168,7 +170,7 @@ def test_flops_and_activations_match_what_torch_measures(name, monkeypatch):
     assert plan.memory["activation_bytes"] == pytest.approx(max(itertools.accumulate(n for _, n in changes)), rel=0.15)
 
     monkeypatch.setattr("modelzoo.common.pytorch.heads.linear_cross_entropy", plain_linear_cross_entropy)
-    monkeypatch.setattr("modelzoo.common.pytorch.layers.attention.attention", lambda *args: plain_attention(*args)[0])
+    monkeypatch.setattr("modelzoo.device.kernels.attention", lambda *args: plain_attention(*args)[0])
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(batch).backward()
     assert sum(flops(graph, node) for node in graph.nodes) == pytest.approx(counter.get_total_flops(), rel=0.02)
@@ -241,8 +243,8 @@ def test_a_system_file_and_each_way_not_to_fit():
     assert on(60_000)[2]["micro_batch_size"] in range(2, 8) and on(60_000)[2]["system"]["name"] == "mine"
     assert on(60_000, "train_input.micro_batch_size=8")[:2] == (True, ["micro-batch"])
     assert "micro_batch_size to auto" in on(60_000, "train_input.micro_batch_size=disable")[2]["findings"][0]["fix"]
-    assert on(12_000)[:2] == (True, ["offload"])
-    assert on(12_000, more="offloads_activations: false")[:2] == on(100)[:2] == (False, ["does-not-fit"])
+    assert on(15_000)[:2] == (True, ["offload"])
+    assert on(15_000, more="offloads_activations: false")[:2] == on(100)[:2] == (False, ["does-not-fit"])
     assert "weight store" in on(10**6, more="weight_store_bytes: 1e3")[2]["findings"][0]["message"]
     with pytest.raises(InputError, match=r"mine.yaml:4: .*Did you mean 'lanes'"):
         on(100, more="lane: 2")
@@ -271,9 +273,8 @@ def test_the_page_stands_alone_and_keeps_text_as_text():
             self.add_module("<script>alert(1)</script>", nn.Linear(4, 4))
 
         def forward(self, batch):
-            return super().forward(
-                (F.gelu(self._modules["<script>alert(1)</script>"](batch[0])), batch[1])
-            )  # <img src=x>
+            x = F.gelu(self._modules["<script>alert(1)</script>"](batch[0]))  # <img src=x>
+            return super().forward((x, batch[1]))
 
     for strategy, picture in (("pipeline", "Floor plan"), ("weight_streaming", "Streaming timeline")):
         fit(Named, target_device="CSX", compile_only=True, model_dir="out", execution_strategy=strategy)

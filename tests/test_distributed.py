@@ -2,14 +2,13 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import FIVE, ROOT, agree, python, tiny, train
+from helpers import FIVE, ROOT, agree, free_port, python, tiny, train
 from ranks_worker import CASES, own_case
 
 from modelzoo.common.checkpoints.file import Checkpoint
@@ -19,11 +18,6 @@ from modelzoo.models import load
 
 WORKER = str(Path(__file__).with_name("ranks_worker.py"))
 TORCHRUN = ["-m", "torch.distributed.run"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def on_ranks(*args, size=2, status=0):

@@ -25,7 +25,7 @@ def awkward_values(name):
     marks = torch.cat([exact, (exact[1:] + exact[:-1]) / 2]).float()
     bits = torch.randint(1 << 31, (100_000,), generator=torch.Generator().manual_seed(0)).int().view(torch.float32)
     values = torch.cat([marks, marks.nextafter(marks * 2), marks.nextafter(marks * 0), bits[~bits.isnan()]])
-    return torch.cat([values, -values])
+    return torch.cat([values, -values])[~values.isnan().repeat(2)]
 
 
 def nearest_cbfloat16(values):

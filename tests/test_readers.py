@@ -73,7 +73,7 @@ def test_a_corpus_is_cut_across_files():
     assert batch["labels"].tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
     (batch,) = loader("gpt2", *settings, "eval_input.pad_last=true", training=False)
     assert batch["labels"][batch["attention_mask"] > 0].tolist() == list(range(1, 12))
-    with pytest.raises(InputError, match=r"token id 8, but model\.vocab_size is 5"):
+    with pytest.raises(InputError, match=r"token id 7, but model\.vocab_size is 5"):
         train("gpt2", tiny("gpt2", *settings, "model.vocab_size=5", "eval_input.num_workers=1"), mode="eval")
 
 

@@ -10,8 +10,10 @@ import numpy as np
 from modelzoo.common.data.loader import BatchDataset
 from modelzoo.common.data.manifest import read_manifest
 from modelzoo.common.data.tokenizer import Tokenizer
-from modelzoo.errors import InputError
+from modelzoo.errors import InputError, MissingData
 
+# For `auto` when compiling without the data.
+STAND_INS = {"vocab_size": 32_000, "max_seq_length": 512, "num_labels": 2, "num_classes": 2, "channels": 3}
 LENGTH_STEP = 8  # cut batches to a multiple of this, so that there are few shapes
 
 
@@ -83,20 +85,29 @@ def without_padding(batch: dict[str, np.ndarray], mask: str, columns: Sequence[s
 
 def fill_auto(section: dict[str, Any], facts: dict[str, str], config: Any, params: Any) -> None:
     """Replace each `auto` in a model section with a fact from the `data_params.json` of the run's data."""
+    run = params.get("runconfig", {})
     for key in [key for key in facts if section.get(key) == "auto"]:
-        trains = params.get("runconfig", {}).get("mode") in (None, "train", "train_and_eval")
-        names = ("predict_input", "eval_input", "train_input")[:: -1 if trains else 1]
-        given = [
-            (name, part[0] if isinstance(part := params[name], list) else part) for name in names if name in params
-        ]
-        sources = [(name, part) for name, part in given if part.get("data_dir") or part.get("mixture")] or given
-        if not sources:
-            raise InputError(f"model.{key} is `auto`, but the params name no data to take it from. Give the number.")
-        name, part = sources[0]
-        folder = config.read(params.for_section(name, part), name).folders(params, name)[0]
-        manifest = read_manifest(folder)
-        section[key] = manifest.get(facts[key], manifest.get("processing", {}).get(facts[key]))
-        if section[key] is None:
-            raise InputError(
-                f"model.{key} is `auto`, but {folder} has no data_params.json that states it. Give the number."
-            )
+        try:
+            section[key] = _fact(key, facts[key], config, params)
+        except MissingData:
+            if not (run.get("compile_only") or run.get("validate_only")):
+                raise
+            section[key] = STAND_INS[facts[key]]
+            params.problems.warnings.append(f"model.{key} is `auto` and there is no data, so {section[key]} stands in.")
+
+
+def _fact(key: str, fact: str, config: Any, params: Any) -> int:
+    trains = params.get("runconfig", {}).get("mode") in (None, "train", "train_and_eval")
+    names = ("predict_input", "eval_input", "train_input")[:: -1 if trains else 1]
+    given = [(name, part[0] if isinstance(part := params[name], list) else part) for name in names if name in params]
+    sources = [(name, part) for name, part in given if part.get("data_dir") or part.get("mixture")] or given
+    if not sources:
+        raise InputError(f"model.{key} is `auto`, but the params name no data to take it from. Give the number.")
+    name, part = sources[0]
+    folder = config.read(params.for_section(name, part), name).folders(params, name)[0]
+    manifest = read_manifest(folder)
+    if (value := manifest.get(fact, manifest.get("processing", {}).get(fact))) is None:
+        raise InputError(
+            f"model.{key} is `auto`, but {folder} has no data_params.json that states it. Give the number."
+        )
+    return value

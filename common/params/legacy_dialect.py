@@ -1,5 +1,6 @@
 """The legacy dialects. The short paths are those of legacy 2.x, so this renames older keys and drops idle ones."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from modelzoo.common.params.problems import Key, Problems, origin_of, written
@@ -50,7 +51,9 @@ def check_layout(data: dict[str, Any], problems: Problems) -> None:
         problems.raise_errors()
 
 
-def normalise(data: dict[str, Any], problems: Problems, *, overriding: bool = False) -> None:
+def normalise(
+    data: dict[str, Any], problems: Problems, renamed: Mapping[str, str], *, overriding: bool = False
+) -> None:
     """Bring `data` to the short paths, in place. When `overriding`, an old name replaces what the new one holds."""
     _sections(data, problems)
     model, optimizer, runconfig = data["model"], data["optimizer"], data["runconfig"]
@@ -76,7 +79,7 @@ def normalise(data: dict[str, Any], problems: Problems, *, overriding: bool = Fa
         problems.warnings.append(
             "optimizer.correct_bias is not set, so it is true. Release 1.7.1 of the Cerebras Model Zoo took false."
         )
-    for old, new in _RENAMED.items():
+    for old, new in (_RENAMED | dict(renamed)).items():
         section, name = old.split(".")
         if name in data[section]:
             key, value = take(data[section], name)

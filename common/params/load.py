@@ -21,8 +21,10 @@ def load_params(source: Source, overrides: Sequence[str] = (), flags: Mapping[st
     return params
 
 
-def read_params(source: Source, overrides: Sequence[str] = (), flags: Mapping[str, Any] = {}) -> Params:
-    """The same, leaving the mistakes in `params.problems` so that more can join them."""
+def read_params(
+    source: Source, overrides: Sequence[str] = (), flags: Mapping[str, Any] = {}, renamed: Mapping[str, str] = {}
+) -> Params:
+    """The same, leaving the mistakes in `params.problems` so that more can join them. `renamed` adds older names of keys."""
     problems = Problems()
     data = plain(source) if isinstance(source, Mapping) else yaml_file.read_file(Path(source).expanduser(), problems)
     legacy_dialect.check_layout(data, problems)
@@ -34,7 +36,7 @@ def read_params(source: Source, overrides: Sequence[str] = (), flags: Mapping[st
     if "trainer" in data:
         mode = next((value for path, value in reversed(settings) if path == ["runconfig", "mode"]), None)
         data = trainer_dialect.translate(data, mode, problems)
-    legacy_dialect.normalise(data, problems)
+    legacy_dialect.normalise(data, problems, renamed)
     for path, value in settings:
         if path[0] != "trainer":
             _assign(data, path, value)
@@ -42,7 +44,7 @@ def read_params(source: Source, overrides: Sequence[str] = (), flags: Mapping[st
     if (typed.get("fp16_type") or typed.get("use_cbfloat16")) and not {"mixed_precision", "enabled"} & typed.keys():
         data["model"]["mixed_precision"] = True  # whoever types a format wants it used, whatever the file says
     warnings, problems.warnings = problems.warnings, []
-    legacy_dialect.normalise(data, problems, overriding=True)
+    legacy_dialect.normalise(data, problems, renamed, overriding=True)
     problems.warnings = warnings
     return Params(problems.locate(data), problems)
 

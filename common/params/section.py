@@ -47,6 +47,7 @@ class Section(BaseModel):
     )
 
     no_effect: ClassVar[tuple[str, ...]] = ()  # keys that are accepted and reported
+    auto_by_default: ClassVar[tuple[str, ...]] = ()  # keys that come from the data when they are left out
     fixed_on_resume: ClassVar[tuple[str, ...]] = ()  # keys that reshape the model without reshaping a tensor
 
     @field_validator("*", mode="before")

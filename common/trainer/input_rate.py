@@ -24,7 +24,10 @@ def analyze_input(code: Code, settings: Settings, device: Device, request: input
     def measure(workers: int) -> float | None:
         if type(loader) is not DataLoader and workers != getattr(loader, "num_workers", 0):
             return None
-        with warnings.catch_warnings(action="ignore"), closing(BatchStream(_with_workers(loader, workers), 0, device.ranks)) as stream:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            closing(BatchStream(_with_workers(loader, workers), 0, device.ranks)) as stream,
+        ):
             for _ in range(workers or 1):
                 stream.next()
             began, seen = time.perf_counter(), 0
@@ -32,14 +35,18 @@ def analyze_input(code: Code, settings: Settings, device: Device, request: input
                 seen += stream.next().rows
         return seen / spent
 
-    input_analysis.analyze(request, report, measure, getattr(loader, "num_workers", 0), settings.model_dir, as_tasks=False)
+    input_analysis.analyze(
+        request, report, measure, getattr(loader, "num_workers", 0), settings.model_dir, as_tasks=False
+    )
 
 
 def _with_workers(loader: Any, workers: int) -> Any:
     if type(loader) is not DataLoader:
         return loader
     changed = copy.copy(loader)
-    vars(changed).update(num_workers=workers, prefetch_factor=2 if workers else None, persistent_workers=bool(workers), timeout=0)
+    vars(changed).update(
+        num_workers=workers, prefetch_factor=2 if workers else None, persistent_workers=bool(workers), timeout=0
+    )
     if not workers:
         changed.multiprocessing_context = None
     return changed

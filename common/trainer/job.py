@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 from modelzoo.common import input_analysis
-from modelzoo.common.trainer.input_rate import analyze_input
 from modelzoo.common.trainer.callbacks import Callback
 from modelzoo.common.trainer.compiling import compile_run
 from modelzoo.common.trainer.evaluation import Evaluator
+from modelzoo.common.trainer.input_rate import analyze_input
 from modelzoo.common.trainer.loop import Trainer, evaluation_is_owed, last_evaluation
 from modelzoo.common.trainer.prediction import predict
 from modelzoo.common.trainer.reporter import Reporter

@@ -14,7 +14,7 @@ class LossScale:
     def __init__(self, config: OptimizerConfig, device: Device) -> None:
         wanted = config.loss_scaling_factor
         if wanted != 1 and device.half not in ("float16", "cbfloat16"):
-            log.info("Loss scaling has no effect in %s, which has float32's range.", device.half or "float32")
+            log.info("Loss scaling has no effect in %s, whose range is wide enough.", device.half or "float32")
             wanted = 1.0
         self.config, self.dynamic = config, wanted == "dynamic"
         usual = 2.0**31 if device.half == "cbfloat16" else 2.0**15

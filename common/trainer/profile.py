@@ -1,5 +1,6 @@
 """`--profile`: trace a few steps, and say where their time goes."""
 
+import os
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ class Profile:
     def step(self) -> None:
         self._steps += 1
         if self.wanted and self._steps == WARM_UP:
+            os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # or it prints its every move
             self._profiler = torch.profiler.profile(acc_events=True)
             self._profiler.start()
         elif self._profiler and self._steps == WARM_UP + TRACED:

@@ -55,6 +55,8 @@ class Session:
         if settings.run.seed is None:
             drawn = resumed.params["runconfig"]["seed"] if resumed else secrets.randbelow(2**31)
             self.seed = int(self.device.ranks.gather(str(drawn).encode())[0])
+        if resumed and not settings.trains:
+            self._take_sizes(resumed)
         settings.complete(code)
         self.saved_params = saved_params(settings, self.seed)
         if resumed:
@@ -82,6 +84,13 @@ class Session:
         self._meet_datasets(model)
         if self.device.ranks.rank:  # the same weights on every rank, but other dropout masks
             randomness.seed_run(self.seed + self.device.ranks.rank + self.start.step * self.device.ranks.size)
+
+    def _take_sizes(self, checkpoint: Checkpoint) -> None:
+        """What training took from its data is in the checkpoint; new data may have fewer classes, or no labels."""
+        section, schema = self.settings.params["model"], schema_of(self.code.model_fn)
+        for key, value in checkpoint.params.get("model", {}).items() if schema else ():
+            if section.get(key, "auto" if key in schema.auto_by_default else None) == "auto":  # type: ignore[union-attr]
+                section[key] = value
 
     def _compare_params(self, checkpoint: Checkpoint) -> None:
         changes = differences(checkpoint.params, self.saved_params)

@@ -35,9 +35,8 @@ class Digits(BatchDataset):
             images = windows[rows, draws % (margin + 1), (draws >> 16) % (margin + 1)]
         else:
             images = self.images[rows]
-        return torch.from_numpy(images[:, None].astype(np.float32)).mul_(1 / (255 * STD)).sub_(MEAN / STD), self.labels[
-            rows
-        ]
+        pixels = torch.from_numpy(images[:, None].astype(np.float32))
+        return pixels.mul_(1 / (255 * STD)).sub_(MEAN / STD), self.labels[rows]
 
     def attach_to(self, model: Any) -> None:
         config = getattr(model, "config", None)

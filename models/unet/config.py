@@ -18,6 +18,7 @@ Norm = Literal["batchnorm2d", "batchnorm3d", "group", "group_instance", "instanc
 
 
 class UNetConfig(Section):
+    auto_by_default = ("num_classes", "input_channels")
     fixed_on_resume = ("downscale_method", "downscale_first_conv", "residual_blocks")
 
     encoder_filters: Annotated[list[Positive], Field(min_length=2, max_length=12)]
@@ -62,7 +63,7 @@ class UNetConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _defaults_from_data(cls, section: dict[str, Any]) -> dict[str, Any]:
-        return {"num_classes": "auto", "input_channels": "auto"} | section
+        return dict.fromkeys(cls.auto_by_default, "auto") | section
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -142,6 +143,5 @@ class UNetData(DataConfig):
     def example_batch(self, params: Params) -> Any:
         model = UNetConfig.read(params, "model")
         size = self.crop_size or (self.image_shape or [256] * 3)[: 3 if model.use_conv3d else 2]
-        return torch.zeros(self.batch_size, model.input_channels, *size), torch.zeros(
-            self.batch_size, *size, dtype=torch.int32
-        )
+        masks = torch.zeros(self.batch_size, *size, dtype=torch.int32)
+        return torch.zeros(self.batch_size, model.input_channels, *size), masks

@@ -23,13 +23,25 @@ def worker_counts(text: str) -> list[int]:
 def main(argv: Sequence[str]) -> None:
     about = "Time the training input at several worker counts, against the device's estimated rate."
     parser = Parser("modelzoo analyze-input", description=about, epilog=EXAMPLES)
-    parser.add_argument("target", metavar="TARGET", help="a model's name, its folder, or a PyTorch or TensorFlow script")
-    parser.add_argument("--workers", type=worker_counts, metavar="N,N", help="by default 0, 1, 2, 4 ... up to the cores")
+    parser.add_argument(
+        "target", metavar="TARGET", help="a model's name, its folder, or a PyTorch or TensorFlow script"
+    )
+    parser.add_argument(
+        "--workers", type=worker_counts, metavar="N,N", help="by default 0, 1, 2, 4 ... up to the cores"
+    )
     parser.add_argument("--seconds", type=float, default=2.0, help="for each count (default: 2)")
-    parser.add_argument("--cpus_per_node", type=whole_number, metavar="N", help="of the cluster; by default this machine's")
+    parser.add_argument(
+        "--cpus_per_node", type=whole_number, metavar="N", help="of the cluster; by default this machine's"
+    )
     args, passed = parser.parse_known_args(argv)
-    if not 0 < args.seconds <= 3600 or not all(0 <= n <= 1024 for n in args.workers or ()) or (args.cpus_per_node or 1) < 1:
-        raise InputError("--seconds must be above 0 and up to 3600, --workers from 0 to 1024, and --cpus_per_node above 0.")
+    if (
+        not 0 < args.seconds <= 3600
+        or not all(0 <= n <= 1024 for n in args.workers or ())
+        or (args.cpus_per_node or 1) < 1
+    ):
+        raise InputError(
+            "--seconds must be above 0 and up to 3600, --workers from 0 to 1024, and --cpus_per_node above 0."
+        )
     path = Path(args.target)
     script = path if path.suffix == ".py" else path / "run.py"
     token = input_analysis.requested.set(input_analysis.Request(args.workers, args.seconds, args.cpus_per_node))

@@ -70,7 +70,7 @@ def main(argv: Sequence[str]) -> None:
         raise InputError(
             f"Cannot write to {folder}: {error.strerror or 'copying failed'}. Choose another folder."
         ) from error
-    for model in (path.parent.relative_to(code) for path in code.rglob("run.py")):
+    for model in (path.parent.relative_to(folder) for path in folder.rglob("run.py")):
         shutil.copyfile(catalog.shipped_params(str(args.source / model))["tiny"], folder / model / "params.yaml")
     keys = "Declare a new params key in `config.py`.\n" if (folder / "config.py").exists() else ""
     (folder / "test_model.py").write_text(TEST)

@@ -33,7 +33,7 @@ class _Stepper(nn.Module):
         self.model = model
 
     def forward(self, step: Step, inputs: tuple[Any, ...]) -> Any:
-        return step(self.model, *inputs)
+        return step(self.model, *inputs).clone()  # FSDP warns of a result that is a view
 
 
 class Distributed(Eager):
@@ -143,6 +143,11 @@ class Sharded(Distributed):
             if clip_value is not None:
                 shard.clamp_(-clip_value, clip_value)
         super().update(optimizer, skip=skip)
+        # State of another shape than its weight, such as Adafactor's, is kept whole, as it would be after a resume.
+        for weight, state in optimizer.state.items():
+            for key, value in state.items():
+                if isinstance(value, DTensor) and value.shape != weight.shape:
+                    state[key] = value.redistribute(placements=[Replicate()])
 
     def read(self, tensor: Tensor) -> Tensor:
         return super().read(tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor)  # type: ignore[attr-defined]

@@ -28,7 +28,9 @@ def call(function: Callable[..., Any], **offered: Any) -> Any:
     for name, argument in arguments.items():
         plain = argument.kind not in (argument.VAR_KEYWORD, argument.VAR_POSITIONAL)
         if plain and name not in offered and argument.default is argument.empty:
-            raise InputError(f"{getattr(function, '__name__', function)} takes {name}, and may take only {', '.join(offered)}.")
+            raise InputError(
+                f"{getattr(function, '__name__', function)} takes {name}, and may take only {', '.join(offered)}."
+            )
     return function(**{name: value for name, value in offered.items() if name in arguments})
 
 
@@ -42,7 +44,11 @@ def ancestors(ops: Iterable[Any], stop: Iterable[Any] = ()) -> set[Any]:
 
 
 def ops_of(nest: Any) -> list[Any]:
-    return [getattr(item, "op", item) for item in tf.nest.flatten(nest) if isinstance(item, tf.Tensor | tf.Operation | tf.Variable)]
+    return [
+        getattr(item, "op", item)
+        for item in tf.nest.flatten(nest)
+        if isinstance(item, tf.Tensor | tf.Operation | tf.Variable)
+    ]
 
 
 @contextmanager
@@ -71,13 +77,21 @@ def build(model_fn: Callable[..., Any], dataset: Any, mode: str, params: Any, co
     iterator = v1.data.make_initializable_iterator(dataset)
     element = iterator.get_next()
     if isinstance(element, tuple) and len(element) != 2:
-        raise InputError(f"input_fn's dataset must give features, or (features, labels); it gives {len(element)} parts.")
+        raise InputError(
+            f"input_fn's dataset must give features, or (features, labels); it gives {len(element)} parts."
+        )
     features, labels = element if isinstance(element, tuple) else (element, None)
     labels = None if mode == ModeKeys.PREDICT else labels
     spec = call(model_fn, features=features, labels=labels, mode=mode, params=params, config=config)
     if not isinstance(spec, EstimatorSpec):
         raise InputError(f"model_fn must return an EstimatorSpec in mode {mode}, not {type(spec).__name__}.")
-    return Built(dataset, iterator, [leaf for leaf in tf.nest.flatten(element) if isinstance(leaf, tf.Tensor)], spec, _updates(spec))
+    return Built(
+        dataset,
+        iterator,
+        [leaf for leaf in tf.nest.flatten(element) if isinstance(leaf, tf.Tensor)],
+        spec,
+        _updates(spec),
+    )
 
 
 def _updates(spec: EstimatorSpec) -> list[Any]:

@@ -1,7 +1,6 @@
 """`CerebrasEstimator`. The arithmetic always runs in TensorFlow, on this machine; `use_cs` adds the device's compile."""
 
 import copy
-import itertools
 import json
 import sys
 import tempfile
@@ -48,8 +47,11 @@ class CerebrasEstimator:
         if not (folder := model_dir or config.model_dir):
             log.warning("There is no model_dir, so the run goes to %s.", folder := tempfile.mkdtemp())
         self.model_fn, self.model_dir, self.compile_dir, self.use_cs = model_fn, str(folder), compile_dir, use_cs
-        self.config, self.params = config.replace(model_dir=self.model_dir), copy.deepcopy({} if params is None else params)
-        self._warm_start = WarmStartSettings(str(warm_start_from)) if isinstance(warm_start_from, str | Path) else warm_start_from
+        self.config = config.replace(model_dir=self.model_dir)
+        self.params: Any = copy.deepcopy({} if params is None else params)
+        self._warm_start = (
+            WarmStartSettings(str(warm_start_from)) if isinstance(warm_start_from, str | Path) else warm_start_from
+        )
         self._cbfloat16 = config.use_cbfloat16 or (isinstance(params, dict) and bool(params.get("use_cbfloat16")))
 
     def compile(self, input_fn: InputFn, validate_only: bool = False, mode: str = ModeKeys.TRAIN) -> dict[str, Any]:
@@ -93,7 +95,9 @@ class CerebrasEstimator:
                     log.info("Resuming from %s", checkpoint)
                 else:
                     self._start_warm()
-                sessions.train(built, self.config, folder, checkpoint, range(first, last), list(hooks or ()), saving_listeners)
+                sessions.train(
+                    built, self.config, folder, checkpoint, range(first, last), list(hooks or ()), saving_listeners
+                )
         return self
 
     def evaluate(
@@ -114,11 +118,15 @@ class CerebrasEstimator:
                 with v1.Session() as session:
                     if session.run(built.dataset.cardinality()) == tf.data.INFINITE_CARDINALITY:
                         raise InputError("The evaluation set repeats without end. Pass steps, or leave out repeat().")
-            results = sessions.evaluate(built, self.config, self._weights(checkpoint_path), steps or None, list(hooks or ()))
+            results = sessions.evaluate(
+                built, self.config, self._weights(checkpoint_path), steps or None, list(hooks or ())
+            )
         numbers = {key: float(value) for key, value in results.items() if np.ndim(value) == 0 and key != "global_step"}
         Path(self.model_dir).mkdir(parents=True, exist_ok=True)
         with closing(Reporter(Path(self.model_dir), self.config.is_chief)) as reporter:
-            reporter.record("eval", results["global_step"], {f"{name}/{key}" if name else key: n for key, n in numbers.items()})
+            reporter.record(
+                "eval", results["global_step"], {f"{name}/{key}" if name else key: n for key, n in numbers.items()}
+            )
         return results
 
     def predict(
@@ -137,7 +145,10 @@ class CerebrasEstimator:
             built = self._build(input_fn, ModeKeys.PREDICT, use_cs)
             wanted, checkpoint = built.spec.predictions, self._weights(checkpoint_path)
             if predict_keys:
-                keys, known = [predict_keys] if isinstance(predict_keys, str) else predict_keys, wanted if isinstance(wanted, dict) else {}
+                keys, known = (
+                    [predict_keys] if isinstance(predict_keys, str) else predict_keys,
+                    wanted if isinstance(wanted, dict) else {},
+                )
                 for key in set(keys) - known.keys():
                     raise InputError(f"predict_keys: model_fn's predictions have no {key!r}. {suggest(key, known)}")
                 wanted = {key: wanted[key] for key in keys}
@@ -145,18 +156,25 @@ class CerebrasEstimator:
                 wanted = tf.nest.map_structure(rounding.rounded_result, wanted)
         left = sys.maxsize if num_samples is None else num_samples
         with closing(sessions.predict(built, self.config, checkpoint, wanted, list(hooks or ()))) as batches:
-            for batch in itertools.takewhile(lambda _: left > 0, batches):
+            for batch in batches:
+                if left <= 0:
+                    return
                 if not yield_single_examples and num_samples is None:
                     yield batch
                     continue
                 columns = [column[:left] for column in tf.nest.flatten(batch)]
                 left -= len(columns[0])
-                yield from (tf.nest.pack_sequence_as(batch, list(row)) for row in (zip(*columns, strict=True) if yield_single_examples else [columns]))
+                yield from (
+                    tf.nest.pack_sequence_as(batch, list(row))
+                    for row in (zip(*columns, strict=True) if yield_single_examples else [columns])
+                )
 
     def latest_checkpoint(self) -> str | None:
         checkpoint = tf.train.latest_checkpoint(self.model_dir)
         if checkpoint is None and Path(self.model_dir, "checkpoint").exists():
-            raise InputError(f"{self.model_dir}/checkpoint names a checkpoint that is not there. Restore it, or name an earlier one in it.")
+            raise InputError(
+                f"{self.model_dir}/checkpoint names a checkpoint that is not there. Restore it, or name an earlier one in it."
+            )
         return checkpoint
 
     def get_variable_names(self) -> list[str]:
@@ -165,9 +183,13 @@ class CerebrasEstimator:
     def get_variable_value(self, name: str) -> Any:
         return tf.train.load_variable(self.model_dir, name)
 
-    def _build(self, input_fn: InputFn, mode: str, use_cs: bool, distribute: Callable[[Any], Any] | None = None) -> building.Built:
+    def _build(
+        self, input_fn: InputFn, mode: str, use_cs: bool, distribute: Callable[[Any], Any] | None = None
+    ) -> building.Built:
         dataset = building.dataset_of(input_fn, mode, self.params, self.config)
-        built = building.build(self.model_fn, distribute(dataset) if distribute else dataset, mode, self.params, self.config)
+        built = building.build(
+            self.model_fn, distribute(dataset) if distribute else dataset, mode, self.params, self.config
+        )
         if use_cs and self.use_cs and self._cbfloat16:
             rounding.round_products(v1.get_default_graph())
         elif self._cbfloat16 and mode == ModeKeys.TRAIN and use_cs != self.use_cs:
@@ -175,8 +197,12 @@ class CerebrasEstimator:
         return built
 
     def _weights(self, given: str | None) -> str | None:
-        if given and not (found := tf.train.latest_checkpoint(str(given)) or (Path(f"{given}.index").exists() and str(given))):
-            raise InputError(f"There is no TensorFlow checkpoint {given}. Give a folder, or a prefix such as model.ckpt-100.")
+        if given and not (
+            found := tf.train.latest_checkpoint(str(given)) or (Path(f"{given}.index").exists() and str(given))
+        ):
+            raise InputError(
+                f"There is no TensorFlow checkpoint {given}. Give a folder, or a prefix such as model.ckpt-100."
+            )
         checkpoint = found if given else self.latest_checkpoint()
         if not checkpoint and not self._start_warm():
             log.warning("There is no checkpoint in %s, so the weights are untrained.", self.model_dir)
@@ -196,21 +222,38 @@ class CerebrasEstimator:
             from modelzoo.device.emulator.remote.connection import Connection
 
             with closing(Connection(self.config.cs_ip)) as connection:
-                log.info("%s is a %s%s.", connection.address, connection.system.name, f", so system_name {name} has no effect" * bool(name))
+                log.info(
+                    "%s is a %s%s.",
+                    connection.address,
+                    connection.system.name,
+                    f", so system_name {name} has no effect" * bool(name),
+                )
                 return connection.system
         return read_system(name or "cs2")
 
-    def _compile(self, input_fn: InputFn, mode: str, validate_only: bool = False, brief: bool = False, hooks: bool = False) -> dict[str, Any]:
+    def _compile(
+        self, input_fn: InputFn, mode: str, validate_only: bool = False, brief: bool = False, hooks: bool = False
+    ) -> dict[str, Any]:
         config, folder = self.config, Path(self.model_dir)
         with building.new_graph(config.tf_random_seed):
-            built = building.build(self.model_fn, building.dataset_of(input_fn, mode, self.params, config), mode, self.params, config)
+            built = building.build(
+                self.model_fn, building.dataset_of(input_fn, mode, self.params, config), mode, self.params, config
+            )
             graph, slots = lowering.lower(built, mode)
             findings = list(lowering.findings(built, graph, mode, input_fn, self.model_fn, hooks))
         rows = next((graph.values[value].shape[0] for value in graph.inputs if graph.values[value].shape), 1)
         half = "cbfloat16" if self._cbfloat16 else None
         job = Job(self._system(), rows, half, config.execution_strategy, 1, config.multireplica, optimizer_slots=slots)
         title = getattr(self.model_fn, "__name__", "model_fn")
-        compile_graphs(title, [(graph, job)], findings, model_dir=folder, compile_dir=self.compile_dir, validate_only=validate_only, brief=brief)
+        compile_graphs(
+            title,
+            [(graph, job)],
+            findings,
+            model_dir=folder,
+            compile_dir=self.compile_dir,
+            validate_only=validate_only,
+            brief=brief,
+        )
         return json.loads((folder / "compile" / "report.json").read_text())
 
     def _analyze_if_asked(self, input_fn: InputFn) -> None:
@@ -218,6 +261,17 @@ class CerebrasEstimator:
             report = self._compile(input_fn, ModeKeys.TRAIN, brief=True)
 
             def measure(workers: int) -> float:
-                return samples_per_sec(lambda: building.dataset_of(input_fn, ModeKeys.TRAIN, self.params, self.config), workers, request.seconds)
+                return samples_per_sec(
+                    lambda: building.dataset_of(input_fn, ModeKeys.TRAIN, self.params, self.config),
+                    workers,
+                    request.seconds,
+                )
 
-            input_analysis.analyze(request, report, measure, len(input_service.workers_of(self.config)), Path(self.model_dir), as_tasks=True)
+            input_analysis.analyze(
+                request,
+                report,
+                measure,
+                len(input_service.workers_of(self.config)),
+                Path(self.model_dir),
+                as_tasks=True,
+            )

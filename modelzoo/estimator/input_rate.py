@@ -14,9 +14,15 @@ def samples_per_sec(make_dataset: Callable[[], Any], workers: int, seconds: floa
     options = tf.data.Options()
     options.threading.private_threadpool_size = min(workers, 1)
     with new_graph(None):
-        iterators = [v1.data.make_initializable_iterator(make_dataset().with_options(options)) for _ in range(workers or 1)]
-        rows = [tf.shape(next(leaf for leaf in tf.nest.flatten(one.get_next()) if leaf is not None))[0] for one in iterators]
-        with v1.Session(config=v1.ConfigProto(inter_op_parallelism_threads=len(rows) + 1, use_per_session_threads=True)) as session:
+        iterators = [
+            v1.data.make_initializable_iterator(make_dataset().with_options(options)) for _ in range(workers or 1)
+        ]
+        rows = [
+            tf.shape(next(leaf for leaf in tf.nest.flatten(one.get_next()) if leaf is not None))[0] for one in iterators
+        ]
+        with v1.Session(
+            config=v1.ConfigProto(inter_op_parallelism_threads=len(rows) + 1, use_per_session_threads=True)
+        ) as session:
             session.run(v1.tables_initializer())
             session.run([iterator.initializer for iterator in iterators])
             session.run(rows)  # fills any shuffle buffer

@@ -37,7 +37,9 @@ def _dispatcher(address: str, workers: int) -> Any:
     try:
         dispatcher = service.DispatchServer(service.DispatcherConfig(port=_port(address)))
     except tf.errors.OpError as error:
-        raise RunError(f"The chief cannot listen on {address}. Give CSSlurmClusterResolver another port_base.") from error
+        raise RunError(
+            f"The chief cannot listen on {address}. Give CSSlurmClusterResolver another port_base."
+        ) from error
     _wait_until(lambda: dispatcher._num_workers() >= workers, f"Not all {workers} input workers joined")
     log.info("%d input workers have joined.", workers)
     return dispatcher
@@ -61,7 +63,9 @@ def _serve(chief: str, own: str) -> None:
         return True
 
     _wait_until(chief_listens, f"The chief did not answer at {chief}")
-    worker = service.WorkerServer(service.WorkerConfig(chief, worker_address=own, port=_port(own), dispatcher_timeout_ms=5000))
+    worker = service.WorkerServer(
+        service.WorkerConfig(chief, worker_address=own, port=_port(own), dispatcher_timeout_ms=5000)
+    )
     log.info("Preparing input for the chief at %s.", chief)
     while chief_listens():
         time.sleep(0.5)
@@ -70,4 +74,6 @@ def _serve(chief: str, own: str) -> None:
 
 def serve_input(config: CSRunConfig) -> None:
     """On a worker: prepare batches until the chief's process ends."""
-    _serve(config.cluster_spec.task_address("chief", 0), config.cluster_spec.task_address(config.task_type, config.task_id))
+    _serve(
+        config.cluster_spec.task_address("chief", 0), config.cluster_spec.task_address(config.task_type, config.task_id)
+    )

@@ -57,7 +57,11 @@ def _flops(op: Any) -> int:
 def lower(built: Built, mode: str) -> tuple[Graph, float]:
     """The forward and backward pass; and the optimizer, which runs beside the weights, as its state for each weight."""
     graph, index, spec = Graph(), {}, built.spec
-    results = [tensor for tensor in tf.nest.flatten(spec.predictions if mode == ModeKeys.PREDICT else spec.loss) if tf.is_tensor(tensor)]
+    results = [
+        tensor
+        for tensor in tf.nest.flatten(spec.predictions if mode == ModeKeys.PREDICT else spec.loss)
+        if tf.is_tensor(tensor)
+    ]
     forward = ancestors(ops_of(results), stop=ops_of(built.batch))
 
     def add(tensor: Any, like: Any = None, storage: int | None = None) -> int:
@@ -70,13 +74,17 @@ def lower(built: Built, mode: str) -> tuple[Graph, float]:
     weights = {variable.op.name: variable for variable in v1.trainable_variables()}
     for variable in v1.global_variables():
         if variable.op.name in weights or variable.op in forward:
-            (graph.parameters if variable.op.name in weights else graph.state)[variable.op.name] = add(variable.handle, variable)
+            (graph.parameters if variable.op.name in weights else graph.state)[variable.op.name] = add(
+                variable.handle, variable
+            )
     gradients = {}
     if mode == ModeKeys.TRAIN and weights:
         seed = v1.placeholder(spec.loss.dtype, spec.loss.shape)
         graph.loss_scale = add(seed)
         made = tf.gradients(spec.loss, list(weights.values()), seed)
-        gradients = {name: tf.convert_to_tensor(one) for name, one in zip(weights, made, strict=True) if one is not None}
+        gradients = {
+            name: tf.convert_to_tensor(one) for name, one in zip(weights, made, strict=True) if one is not None
+        }
 
     needed = forward | ancestors(ops_of(gradients), stop=ops_of(built.batch))
     for op in filter(needed.__contains__, v1.get_default_graph().get_operations()):
@@ -86,7 +94,14 @@ def lower(built: Built, mode: str) -> tuple[Graph, float]:
         makes_numbers = any(tensor.dtype.is_floating for tensor in op.outputs) and op.inputs
         if op.type in _ABOUT_SHAPES or not (inputs or makes_numbers):
             continue
-        node = Node(f"tf.{op.type}.default", [{"value": value} for value in inputs], {"flops": _flops(op)}, [], op not in forward, source_of(op))
+        node = Node(
+            f"tf.{op.type}.default",
+            [{"value": value} for value in inputs],
+            {"flops": _flops(op)},
+            [],
+            op not in forward,
+            source_of(op),
+        )
         storage = graph.values[inputs[0]].storage if inputs and kind_of(node) == "view" else None
         node.outputs.extend(add(tensor, storage=storage) for tensor in op.outputs)
         graph.nodes.append(node)
@@ -97,7 +112,9 @@ def lower(built: Built, mode: str) -> tuple[Graph, float]:
     return graph, slots / max(1, graph.parameter_count)
 
 
-def findings(built: Built, graph: Graph, mode: str, input_fn: Callable[..., Any], model_fn: Callable[..., Any], hooks: bool) -> Iterator[Finding]:
+def findings(
+    built: Built, graph: Graph, mode: str, input_fn: Callable[..., Any], model_fn: Callable[..., Any], hooks: bool
+) -> Iterator[Finding]:
     at_input, spec = _defined_at(input_fn), built.spec
     if loose := [tensor for tensor in built.batch if not tensor.shape.is_fully_defined()]:
         message = f"The batch has a tensor of shape {loose[0].shape}, and the device needs every size fixed."
@@ -114,20 +131,30 @@ def findings(built: Built, graph: Graph, mode: str, input_fn: Callable[..., Any]
         yield Finding.at(source, "train-metrics", "The Metrics API does not run on the device in training.", fix)
     if hooks or spec.training_hooks or spec.training_chief_hooks:
         message = "Hooks run here, but the real device refuses them in training."
-        yield Finding.at(_defined_at(model_fn), "train-metrics", message, "Use tf.compat.v1.summary instead.", "warning")
+        yield Finding.at(
+            _defined_at(model_fn), "train-metrics", message, "Use tf.compat.v1.summary instead.", "warning"
+        )
     for variable in v1.trainable_variables():
         if variable.op.name not in graph.gradients:
-            message, fix = f"No gradient reaches {variable.op.name}.", "Use it in the loss, or make it with trainable=False."
+            message, fix = (
+                f"No gradient reaches {variable.op.name}.",
+                "Use it in the loss, or make it with trainable=False.",
+            )
             yield Finding.at(source_of(variable.op), "no-gradient", message, fix, "warning")
 
 
 def _repetition(dataset: Any, source: Source) -> Iterator[Finding]:
     with v1.Session() as session:
         batches = session.run(dataset.cardinality())
-    repeats = any(op.type == "RepeatDataset" and tf.get_static_value(op.inputs[1]) == -1 for op in v1.get_default_graph().get_operations())
+    repeats = any(
+        op.type == "RepeatDataset" and tf.get_static_value(op.inputs[1]) == -1
+        for op in v1.get_default_graph().get_operations()
+    )
     if batches >= 0:
         message = f"The training set ends after {batches:,} batches, and the device needs one without end."
         yield Finding.at(source, "finite-dataset", message, "Add .repeat() before .batch().")
     elif batches == tf.data.UNKNOWN_CARDINALITY and not repeats:
         message = "The training set has no repeat(), and the device needs one without end."
-        yield Finding.at(source, "finite-dataset", message, "Add .repeat() before .batch(), even after an endless generator.")
+        yield Finding.at(
+            source, "finite-dataset", message, "Add .repeat() before .batch(), even after an endless generator."
+        )

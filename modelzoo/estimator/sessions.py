@@ -4,7 +4,7 @@ import itertools
 import math
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,9 @@ class _StopOnBadLoss(v1.train.SessionRunHook):
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         if not math.isfinite(run_values.results.item()):
-            raise RunError(f"The loss is {run_values.results}, so the run stops; its checkpoints are intact. Lower the learning rate.")
+            raise RunError(
+                f"The loss is {run_values.results}, so the run stops; its checkpoints are intact. Lower the learning rate."
+            )
 
 
 def _scaffold(built: Built, config: CSRunConfig, saved: list[Any] | None = None) -> Any:
@@ -49,25 +51,56 @@ def _scaffold(built: Built, config: CSRunConfig, saved: list[Any] | None = None)
 
 @contextmanager
 def _session(scaffold: Any, config: CSRunConfig, checkpoint: str | None, hooks: Sequence[Any]) -> Iterator[Any]:
-    creator = v1.train.ChiefSessionCreator(scaffold, config=config.session_config, checkpoint_filename_with_path=checkpoint)
+    creator = v1.train.ChiefSessionCreator(
+        scaffold, config=config.session_config, checkpoint_filename_with_path=checkpoint
+    )
     try:
         session = v1.train.MonitoredSession(creator, list(hooks))
-    except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError, tf.errors.DataLossError, tf.errors.OutOfRangeError) as error:
+    except (
+        tf.errors.NotFoundError,
+        tf.errors.InvalidArgumentError,
+        tf.errors.DataLossError,
+        tf.errors.OutOfRangeError,
+    ) as error:
         if not checkpoint or "save/" not in error.message:
             raise
-        cause = next((line for line in error.message.splitlines() if "checkpoint" in line and "Key" in line), "").strip()
+        cause = next(
+            (line for line in error.message.splitlines() if "checkpoint" in line and "Key" in line), ""
+        ).strip()
         raise InputError(f"{checkpoint} is damaged, or of another model. {cause} Use another model_dir.") from error
     with session:
         yield session
 
 
-def train(built: Built, config: CSRunConfig, folder: Path, checkpoint: str | None, steps: range, hooks: list[Any], listeners: Any) -> None:
+def train(
+    built: Built,
+    config: CSRunConfig,
+    folder: Path,
+    checkpoint: str | None,
+    steps: range,
+    hooks: list[Any],
+    listeners: Any,
+) -> None:
     spec, scaffold = built.spec, _scaffold(built, config)
-    every = {"save_steps": config.save_checkpoints_steps} if config.save_checkpoints_steps else {"save_secs": config.save_checkpoints_secs or CHECKPOINT_SECONDS}
+    every = (
+        {"save_steps": config.save_checkpoints_steps}
+        if config.save_checkpoints_steps
+        else {"save_secs": config.save_checkpoints_secs or CHECKPOINT_SECONDS}
+    )
     hooks = [_StopOnBadLoss(spec.loss), *hooks, *(spec.training_hooks or ()), *(spec.training_chief_hooks or ())]
-    hooks.append(v1.train.CheckpointSaverHook(str(folder), scaffold=scaffold, listeners=listeners, save_graph_def=config.checkpoint_save_graph_def, **every))
+    hooks.append(
+        v1.train.CheckpointSaverHook(
+            str(folder),
+            scaffold=scaffold,
+            listeners=listeners,
+            save_graph_def=config.checkpoint_save_graph_def,
+            **every,
+        )
+    )
     if config.save_summary_steps and v1.get_collection(v1.GraphKeys.SUMMARIES):
-        hooks.append(v1.train.SummarySaverHook(config.save_summary_steps, output_dir=str(folder / "train"), scaffold=scaffold))
+        hooks.append(
+            v1.train.SummarySaverHook(config.save_summary_steps, output_dir=str(folder / "train"), scaffold=scaffold)
+        )
     counter = v1.train.get_global_step()
     with tf.control_dependencies([tf.group(spec.train_op, *built.updates)]):
         fetches = tf.identity(spec.loss), counter.read_value(), _rows(built)
@@ -79,17 +112,23 @@ def train(built: Built, config: CSRunConfig, folder: Path, checkpoint: str | Non
         _session(scaffold, config, checkpoint, hooks) as session,
     ):
         if checkpoint:
-            scaffold.saver.recover_last_checkpoints(tf.train.get_checkpoint_state(str(folder)).all_model_checkpoint_paths)
+            scaffold.saver.recover_last_checkpoints(
+                tf.train.get_checkpoint_state(str(folder)).all_model_checkpoint_paths
+            )
         reporter.rewind(step := steps.start)
         began, seen = time.perf_counter(), 0
         while step < steps.stop and not session.should_stop() and not requests:
             loss, reached, rows = session.run(fetches)
             if reached <= step:
-                raise InputError("train_op does not advance the global step. Pass global_step=tf.compat.v1.train.get_global_step().")
+                raise InputError(
+                    "train_op does not advance the global step. Pass global_step=tf.compat.v1.train.get_global_step()."
+                )
             step, seen = int(reached), seen + int(rows)
             show(step, f"step {step}")
             if step == steps.stop or (config.log_step_count_steps and step % config.log_step_count_steps == 0):
-                reporter.record("train", step, {"loss": loss.item(), "samples_per_sec": seen / (time.perf_counter() - began)})
+                reporter.record(
+                    "train", step, {"loss": loss.item(), "samples_per_sec": seen / (time.perf_counter() - began)}
+                )
                 began, seen = time.perf_counter(), 0
             elif config.save_summary_steps and step % config.save_summary_steps == 0:
                 reporter.scalars("train", step, {"loss": loss.item()})
@@ -102,7 +141,9 @@ def _rows(built: Built) -> Any:
     return next((tf.shape(tensor)[0] for tensor in built.batch if tensor.shape.rank), tf.constant(1))
 
 
-def evaluate(built: Built, config: CSRunConfig, checkpoint: str | None, steps: int | None, hooks: list[Any]) -> dict[str, Any]:
+def evaluate(
+    built: Built, config: CSRunConfig, checkpoint: str | None, steps: int | None, hooks: list[Any]
+) -> dict[str, Any]:
     """The loss is weighted by rows, so that a short last batch does not count for more."""
     values, updates, totals = {}, [], set()
     for name, metric in (built.spec.eval_metric_ops or {}).items():
@@ -115,12 +156,16 @@ def evaluate(built: Built, config: CSRunConfig, checkpoint: str | None, steps: i
         else:
             raise InputError(f"eval_metric_ops[{name!r}]: expected a (value, update op) pair or a Keras metric.")
     everything = v1.get_collection_ref(v1.GraphKeys.GLOBAL_VARIABLES)
-    v1.get_collection_ref(v1.GraphKeys.LOCAL_VARIABLES).extend(variable for variable in everything if variable.op in totals)
+    v1.get_collection_ref(v1.GraphKeys.LOCAL_VARIABLES).extend(
+        variable for variable in everything if variable.op in totals
+    )
     everything[:] = [variable for variable in everything if variable.op not in totals]
     fetches, counter = (built.spec.loss, _rows(built), updates, built.updates), v1.train.get_global_step()
 
     total, counted = 0.0, 0
-    with _session(_scaffold(built, config), config, checkpoint, [*hooks, *(built.spec.evaluation_hooks or ())]) as session:
+    with _session(
+        _scaffold(built, config), config, checkpoint, [*hooks, *(built.spec.evaluation_hooks or ())]
+    ) as session:
         raw = session._tf_sess()  # the monitored one closes when the data ends
         try:
             for _ in itertools.islice(itertools.count(), steps):
@@ -136,7 +181,9 @@ def evaluate(built: Built, config: CSRunConfig, checkpoint: str | None, steps: i
     return {**metrics, "loss": total / counted, "global_step": int(step)}
 
 
-def predict(built: Built, config: CSRunConfig, checkpoint: str | None, wanted: Any, hooks: list[Any]) -> Iterator[Any]:
+def predict(
+    built: Built, config: CSRunConfig, checkpoint: str | None, wanted: Any, hooks: list[Any]
+) -> Generator[Any, None, None]:
     with built.iterator.initializer.graph.as_default():
         opened = _session(_scaffold(built, config), config, checkpoint, [*hooks, *(built.spec.prediction_hooks or ())])
         session = opened.__enter__()

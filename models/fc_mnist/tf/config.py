@@ -4,9 +4,17 @@ from typing import Any, Literal
 
 from modelzoo.common.params import Section
 from modelzoo.common.params.load import read_params
+from modelzoo.common.params.section import Count, Positive, Probability, Rate
 from modelzoo.common.params.view import plain
 from modelzoo.console import log
-from modelzoo.common.params.section import Count, Positive, Probability, Rate
+
+_TENSORFLOW_NAMES = {
+    "optimizer.epsilon": "optimizer.eps",
+    "runconfig.log_step_count_steps": "runconfig.log_steps",
+    "runconfig.save_checkpoints_steps": "runconfig.checkpoint_steps",
+    "runconfig.save_summary_steps": "runconfig.summary_steps",
+    "runconfig.tf_random_seed": "runconfig.seed",
+}
 
 
 class ModelConfig(Section):
@@ -44,7 +52,7 @@ class RunConfig(Section):
     eval_steps: int | None = None
     seed: Count | None = None
     log_steps: Count = 100
-    save_summary_steps: Count = 100
+    summary_steps: Count = 100
     checkpoint_steps: Count | None = None
     max_checkpoints: Positive = 5
     checkpoint_path: str | None = None
@@ -59,15 +67,18 @@ class RunConfig(Section):
 
 def read(source: Any, overrides: list[str], flags: dict[str, Any]) -> tuple[dict[str, Any], RunConfig]:
     """Every mistake at once. The result is a plain dict, as an estimator's `params` are."""
-    params = read_params(source, overrides, flags)
+    params = read_params(source, overrides, flags, renamed=_TENSORFLOW_NAMES)
     problems = params.problems
-    for name, schema in {"model": ModelConfig, "optimizer": AdamConfig, "train_input": DataConfig}.items():
+    schemas: dict[str, type[Section]] = {"model": ModelConfig, "optimizer": AdamConfig, "train_input": DataConfig}
+    for name, schema in schemas.items():
         schema.check(params.get(name, {}), (name,), problems)
     if "eval_input" in params:
         DataConfig.check(params["eval_input"], ("eval_input",), problems)
     run = RunConfig.check(params["runconfig"], ("runconfig",), problems)
     problems.raise_errors()
     assert run is not None
+    if params["model"].get("mixed_precision") and params["model"].get("fp16_type") != "cbfloat16":
+        problems.no_effect.append("model.mixed_precision (only cbfloat16 is emulated in TensorFlow)")
     if problems.no_effect:
         log.info("No effect here: %s.", ", ".join(dict.fromkeys(problems.no_effect)))
     return plain(params), run

@@ -21,6 +21,8 @@ def model_fn(features: Any, labels: Any, mode: str, params: dict[str, Any]) -> E
 
     loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=logits))
     if mode == ModeKeys.EVAL:
-        return EstimatorSpec(mode, loss=loss, eval_metric_ops={"accuracy": tf.compat.v1.metrics.accuracy(labels, classes)})
+        return EstimatorSpec(
+            mode, loss=loss, eval_metric_ops={"accuracy": tf.compat.v1.metrics.accuracy(labels, classes)}
+        )
     optimizer = tf.compat.v1.train.AdamOptimizer(adam.learning_rate, *adam.betas, adam.eps)
     return EstimatorSpec(mode, loss=loss, train_op=optimizer.minimize(loss, tf.compat.v1.train.get_global_step()))

@@ -15,7 +15,9 @@ FOLDER = ModelFolder(__file__)
 
 def main() -> None:
     flags, _ = parse_run_flags(None)
-    params, run = FOLDER.module("config").read(flags.pop("params", FOLDER.path / "params.yaml"), flags.pop("set"), flags)
+    params, run = FOLDER.module("config").read(
+        flags.pop("params", FOLDER.path / "params.yaml"), flags.pop("set"), flags
+    )
 
     from modelzoo.estimator import CerebrasEstimator, CSRunConfig
     from modelzoo.estimator.framework import tf
@@ -28,7 +30,7 @@ def main() -> None:
         multireplica=run.multireplica,
         tf_random_seed=run.seed,
         log_step_count_steps=run.log_steps,
-        save_summary_steps=run.save_summary_steps,
+        save_summary_steps=run.summary_steps,
         save_checkpoints_steps=run.checkpoint_steps,
         keep_checkpoint_max=run.max_checkpoints,
     )

@@ -32,8 +32,12 @@ def rows_of(form: Form) -> int:
 
 
 def short_batch_finding(rows: int, whole: int) -> Finding:
-    message = f"The last training batch of an epoch has {rows} rows, and the device takes only the {whole} it compiled."
-    return Finding("short-batch", "error", message, "Give the training loader drop_last=True (train_input.drop_last).")
+    message = (
+        f"An epoch ends with a batch of {rows} rows, not {whole}. Here it gets a second graph; a real device stops."
+    )
+    return Finding(
+        "short-batch", "warning", message, "Give the training loader drop_last=True (train_input.drop_last)."
+    )
 
 
 def enforce(form: Form, compiled: list[Compiled]) -> None:

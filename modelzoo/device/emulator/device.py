@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from modelzoo.console import log
 from modelzoo.device.base import EAGER_OPTIONS, Device, DeviceOptions, Step, Workload
 from modelzoo.device.emulator import contract
+from modelzoo.device.emulator.compiler.checks import check
 from modelzoo.device.emulator.compiler.job import Job, optimizer_slots
 from modelzoo.device.emulator.compiler.report import compile_graphs
 from modelzoo.device.emulator.compiler.systems import SYSTEMS
@@ -73,9 +74,9 @@ class Emulator(Device):
             forms.append(form := contract.form_of(inputs))
             graph, found = self._capture(self._key(workload.step, workload.training, form), self._fed(inputs))
             graphs.append((graph, job := self._job(contract.rows_of(form), workload.micro_batch_size)))
-            findings += found + [
-                contract.short_batch_finding(short, job.rows) for short in [workload.short_batch] if short
-            ]
+            findings += found
+            if workload.short_batch:
+                findings.append(contract.short_batch_finding(workload.short_batch, job.rows))
         for module, training in modes.items():
             module.training = training
         plans = self._report(graphs, findings, brief=not self.options.compile_only)
@@ -85,7 +86,8 @@ class Emulator(Device):
             asked = workload.micro_batch_size if isinstance(workload.micro_batch_size, int) else None
             limits.append(limit := plan.micro_batch_size or asked)
             size = min(limit or job.rows, job.rows)
-            sizes = {size, job.rows % size, job.rows} if workload.training else None
+            batches = (job.rows, workload.short_batch or job.rows)
+            sizes = {size, *batches, *(rows % size for rows in batches)} if workload.training else None
             self._compiled.setdefault((workload.step, workload.training), []).append(
                 contract.Compiled(form, job.rows, sizes)
             )
@@ -105,7 +107,9 @@ class Emulator(Device):
         graph = captured.graph
         unused = list(without_gradient(self.model, graph)) if graph.loss_scale is not None else []
         graph.gradients = {name: value for name, value in graph.gradients.items() if value >= 0}
-        return graph, captured.findings + unused
+        pipelined = self.options.execution_strategy == "pipeline"
+        in_other_arms = list(check(captured.other_arms, pipelined)) if captured.other_arms else []
+        return graph, captured.findings + unused + in_other_arms
 
     def _job(self, rows: int, micro_batch_size: Any) -> Job:
         options = self.options
@@ -145,7 +149,7 @@ class Emulator(Device):
         if key not in self._programs:
             first = [contract.Compiled(form, contract.rows_of(form), None)]
             contract.enforce(form, self._compiled.setdefault((step, backward), first))
-            if key not in self._captures:  # a micro-batch, or evaluation's short last batch
+            if key not in self._captures:  # a micro-batch, or a short last batch
                 graph, findings = self._capture(key, inputs)
                 if any(finding.severity == "error" for finding in findings):
                     self._report([(graph, self._job(contract.rows_of(form), "auto"))], findings, brief=True)

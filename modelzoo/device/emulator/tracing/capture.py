@@ -5,6 +5,7 @@ A model on the meta device captures as well as a real one, so compiling needs no
 
 import logging
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -37,6 +38,7 @@ class Capture:
     constants: dict[str, Tensor]
     leaves: list[Any] = field(default_factory=list)  # of (result, host calls); `Tensor` marks a graph output
     nesting: TreeSpec | None = None
+    other_arms: Graph | None = None  # where the step branches on a tensor: the graph of the other guess
 
     def unpack(self, outputs: list[Tensor]) -> tuple[Any, list[HostCall]]:
         assert self.nesting is not None
@@ -62,6 +64,7 @@ def capture(model: nn.Module, step: Step, inputs: tuple[Any, ...], backward: boo
         if recorder.guessed or changed or drew():  # the other guess reaches the other arm of each branch
             again, _, _ = _trace(model, step, inputs, backward, guess=True, watch=changed, watch_draws=drew())
             result.findings += again.findings
+            result.other_arms = again.graph if recorder.guessed else None
             if again.graph.loss_scale is not None:  # a parameter that either arm trains does get a gradient
                 result.graph.gradients |= dict.fromkeys(again.graph.gradients.keys() - result.graph.gradients, -1)
             result.findings += _used_unseen(model, step, inputs, backward, changed, result)
@@ -107,6 +110,8 @@ def _trace(
         stack.enter_context(_restoring(model))
         # Fake tensors log each error before raising it.
         stack.enter_context(mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "Converting a tensor with requires_grad")  # it is a finding already
         stand_ins = _swap_in_fakes(model, recorder)
         watching = {place: frozen.watched(before[place], partial(report_use, place)) for place in watch or ()}
         for (path, name), value in (preset or watching).items():
