@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench drill docs
 
 demo: $(VENV)/.installed
 	rm -rf runs/demo
@@ -17,6 +17,15 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+bench: $(VENV)/.installed-bench
+	$(BIN)/python benchmarks/suite.py $(ARGS)
+
+drill: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -q tests/drill.py
+
+docs: $(VENV)/.installed
+	$(BIN)/python docs/generate.py
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -26,4 +35,8 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-bench: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
 	touch $@ $(VENV)/.installed

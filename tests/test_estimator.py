@@ -141,9 +141,9 @@ def test_mistakes_are_named():
 def test_the_template_takes_the_vendors_file_and_learns_mnist(capsys):
     (params,) = (SHARED / "compat/configs").glob("*/fc_mnist_tf/*.yaml")
     flags = ["--params", params, "--set", f"train_input.data_dir={SHARED / 'data/mnist'}"]
-    template("CSX", *flags, "--max_steps", 300, "--set", "runconfig.save_checkpoints_steps=100")
+    template("CSX", *flags, "--max_steps", 300, "--set", "runconfig.save_checkpoints_steps=200")
     assert Path("model_dir/model.ckpt-200.index").exists() and "save_checkpoints_steps" not in capsys.readouterr().out
-    template(*flags, "--max_steps", 900, "--mode", "train_and_eval")
+    template(*flags, "--max_steps", 700, "--mode", "train_and_eval")
     assert "Resuming from model_dir/model.ckpt-300" in capsys.readouterr().out
     assert Results(Path("model_dir")).history[-1]["accuracy"] >= 0.97
     template(*flags, "--mode", "predict")

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
+
 from modelzoo.estimator.building import new_graph
 from modelzoo.estimator.framework import tf, v1
 
@@ -17,21 +19,20 @@ def samples_per_sec(make_dataset: Callable[[], Any], workers: int, seconds: floa
         iterators = [
             v1.data.make_initializable_iterator(make_dataset().with_options(options)) for _ in range(workers or 1)
         ]
-        rows = [
-            tf.shape(next(leaf for leaf in tf.nest.flatten(one.get_next()) if leaf is not None))[0] for one in iterators
-        ]
+        # The tensor itself is fetched: for its shape alone, TensorFlow would not read the batch at all.
+        batches = [next(leaf for leaf in tf.nest.flatten(one.get_next()) if leaf is not None) for one in iterators]
         with v1.Session(
-            config=v1.ConfigProto(inter_op_parallelism_threads=len(rows) + 1, use_per_session_threads=True)
+            config=v1.ConfigProto(inter_op_parallelism_threads=len(batches) + 1, use_per_session_threads=True)
         ) as session:
             session.run(v1.tables_initializer())
             session.run([iterator.initializer for iterator in iterators])
-            session.run(rows)  # fills any shuffle buffer
+            session.run(batches)  # fills any shuffle buffer
 
             def drain(fetch: Any) -> float:
                 began, seen = time.perf_counter(), 0
                 while (spent := time.perf_counter() - began) < seconds:
-                    seen += int(session.run(fetch))
+                    seen += len(np.atleast_1d(session.run(fetch)))
                 return seen / spent
 
-            with ThreadPoolExecutor(len(rows)) as pool:
-                return sum(pool.map(drain, rows))
+            with ThreadPoolExecutor(len(batches)) as pool:
+                return sum(pool.map(drain, batches))

@@ -49,8 +49,26 @@ def _scaffold(built: Built, config: CSRunConfig, saved: list[Any] | None = None)
     return v1.train.Scaffold(copy_from_scaffold=own, saver=saver, local_init_op=start)
 
 
+def _check_shapes(checkpoint: str) -> None:
+    """TensorFlow restores a variable from a tensor of any shape."""
+    try:
+        stored = dict(tf.train.list_variables(checkpoint))
+    except (tf.errors.OpError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{checkpoint} is damaged. Restore it, or name an earlier one in the file `checkpoint`."
+        ) from error
+    for variable in v1.global_variables():
+        name, shape = variable.op.name, variable.shape.as_list()
+        if stored.get(name, shape) != shape:
+            raise InputError(
+                f"{checkpoint} is of another model: its {name} is {stored[name]}, not {shape}. Use another model_dir."
+            )
+
+
 @contextmanager
 def _session(scaffold: Any, config: CSRunConfig, checkpoint: str | None, hooks: Sequence[Any]) -> Iterator[Any]:
+    if checkpoint:
+        _check_shapes(checkpoint)
     creator = v1.train.ChiefSessionCreator(
         scaffold, config=config.session_config, checkpoint_filename_with_path=checkpoint
     )

@@ -1,0 +1,206 @@
+"""Speed and memory: against the peers, on the emulator, and at ten times the size."""
+
+import json
+import statistics
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from measures import Measure, ratio
+from processes import HERE, Timing, contest, whole
+from workloads import WORKLOADS
+
+PRODUCT_FLOPS, NEW_TOKENS = 2 * 2048**3, 48  # as in peers.py, which imports torch
+
+
+@dataclass
+class Bench:
+    scratch: Path
+    device: str
+    rounds: int
+    slowdown: float = 0.0
+
+    def folder(self, name: str) -> Path:
+        if not (folder := self.scratch / name).exists():
+            folder.mkdir()
+            whole(HERE / "workloads.py", name, folder)
+        return folder
+
+    def script(self, script: Path, params: Path, steps: int, *flags: Any) -> list[Any]:
+        flags = (*flags, "--params", params, "--mode", "train", "--model_dir", tempfile.mkdtemp(dir=self.scratch))
+        return [HERE / "ours.py", steps, self.slowdown, script, *flags]
+
+    def ours(self, name: str, *settings: str, device: str | None = None, steps: int | None = None) -> list[Any]:
+        work, flags = WORKLOADS[name], [f"--set={setting}" for setting in settings]
+        script = HERE.parent / "models" / work.model / "run.py"
+        return self.script(
+            script, self.folder(name) / "params.yaml", steps or work.steps, device or self.device, *flags
+        )
+
+    def peer(self, function: str, folder: Path, steps: int = 1, *more: str) -> list[Any]:
+        return [HERE / "peers.py", function, steps, self.device, folder, *more]
+
+
+def _memory(name: str, above: Timing, below: Timing, target: float | None = None) -> Measure:
+    return Measure(name, above.peak_bytes / below.peak_bytes, "x", "lower", target)
+
+
+def against_peer(name: str, bench: Bench) -> Iterator[Measure]:
+    work, folder = WORKLOADS[name], bench.folder(name)
+    peer, title = bench.peer(work.model, folder, work.steps), work.title
+    contenders = {
+        "ours": bench.ours(name),
+        "peer": peer,
+        "tuned": [*peer, "same_allocator"],
+        "product": bench.peer("product", folder, 3),
+    }
+    ours, theirs, tuned, product = contest(contenders, bench.rounds).values()
+    yield ratio(f"{title}: speed", theirs.seconds, ours.seconds, "higher", work.speed)
+    yield ratio(f"{title}: speed, same allocator", tuned.seconds, ours.seconds, "higher")
+    yield _memory(f"{title}: memory", ours, theirs, work.memory)
+    yield _memory(f"{title}: memory, same allocator", ours, tuned)
+    rows, ceiling = work.data["batch_size"], PRODUCT_FLOPS / statistics.median(product.seconds)
+    flops = rows * json.loads((folder / "compile/report.json").read_text())["flops_per_sample"]
+    yield Measure(f"{title}: share of the matmul ceiling", 100 * flops / statistics.median(ours.seconds) / ceiling, "%")
+    yield Measure(f"{title}: matmul ceiling", ceiling / 1e9, "GFLOP/s")
+    for who, timing in (("ours", ours), ("peer", theirs)):
+        yield Measure(f"{title}: rate, {who}", rows / statistics.median(timing.seconds), "samples/s")
+        yield Measure(f"{title}: peak, {who}", timing.peak_bytes / 1e9, "GB")
+
+
+def own_run(script: Path, params: Path, bench: Bench) -> Iterator[Measure]:
+    """A user's model has no peer, so its yardstick is a matrix product timed between its steps."""
+    flags = (bench.device, "--max_steps", 10**6, "--set", "runconfig.checkpoint_steps=0")
+    first = contest({"run": bench.script(script, params, 2, *flags)}, 1)["run"].seconds[0]
+    contenders = {
+        "run": bench.script(script, params, max(1, round(0.5 / first)), *flags),
+        "product": bench.peer("product", HERE, 3),
+    }
+    run, product = contest(contenders, bench.rounds).values()
+    yield ratio("Your run: step time over a matrix product's", run.seconds, product.seconds, "lower")
+    yield _memory("Your run: memory over a matrix product's", run, product)
+    yield Measure("Your run: step", statistics.median(run.seconds), "s")
+
+
+def generation(bench: Bench) -> Iterator[Measure]:
+    folder = bench.scratch / "generation"
+    whole("-c", "import sys, transformers as t; t.GPT2LMHeadModel(t.GPT2Config()).save_pretrained(sys.argv[1])", folder)
+    ours, theirs = contest(
+        {name: bench.peer(name, folder) for name in ("our_generate", "generate")}, bench.rounds
+    ).values()
+    yield ratio("Generation: speed", theirs.seconds, ours.seconds, "higher", 1.2)
+    for who, timing in (("ours", ours), ("peer", theirs)):
+        yield Measure(f"Generation: rate, {who}", NEW_TOKENS / statistics.median(timing.seconds), "tokens/s")
+
+
+def start_up(bench: Bench) -> Iterator[Measure]:
+    def once() -> list[float]:
+        contenders = {"ours": bench.ours("gpt_tiny"), "peer": bench.peer("trainer", bench.folder("gpt_tiny"))}
+        return [timing.ready_after for timing in contest(contenders, 0).values()]
+
+    ours, theirs = map(list, zip(*(once() for _ in range(5)), strict=True))
+    yield ratio("Start to first step: speed", theirs, ours, "higher", 1.3)
+    yield Measure("Start to first step: ours", statistics.median(ours), "s")
+    yield Measure("Start to first step: peer", statistics.median(theirs), "s")
+
+
+def emulator(bench: Bench) -> Iterator[Measure]:
+    contenders = {"CPU": bench.ours("gpt_small", device="CPU"), "float32": bench.ours("gpt_small", device="CSX")}
+    contenders["cbfloat16"] = bench.ours("gpt_small", "model.fp16_type=cbfloat16", device="CSX")
+    cpu, exact, narrow = contest(contenders, bench.rounds).values()
+    yield ratio("Emulated step over the CPU's: float32", exact.seconds, cpu.seconds, "lower", 1.15)
+    yield ratio("Emulated step over the CPU's: cbfloat16", narrow.seconds, cpu.seconds, "lower", 1.8)
+
+
+def disk_store(bench: Bench) -> Iterator[Measure]:
+    """Needs 14 GB of memory for the CPU run, and as much disk."""
+    cpu = contest({"CPU": bench.ours("gpt2_large", device="CPU")}, 1)["CPU"]
+    store = f"runconfig.weight_store={bench.scratch / 'store'}"
+    disk = contest({"disk": bench.ours("gpt2_large", store, device="CSX")}, 1)["disk"]
+    yield _memory("GPT-2 large from the disk store: memory", disk, cpu, 0.25)
+    for who, timing in (("CPU", cpu), ("disk store", disk)):
+        yield Measure(f"GPT-2 large: peak, {who}", timing.peak_bytes / 1e9, "GB")
+        yield Measure(f"GPT-2 large: step, {who}", timing.seconds[0], "s")
+
+
+def starting_memory(bench: Bench) -> Iterator[Measure]:
+    """A resumed run against a fresh one, and a rank of FSDP against one of DDP, where the weights are most of it."""
+    script = [HERE.parent / "models/gpt2/run.py", "CPU", "--params", bench.folder("gpt2") / "params.yaml"]
+    script += ["--set", "train_input.max_sequence_length=16"]
+    fresh, resumed = (
+        whole(*script, "--max_steps", steps, "--model_dir", bench.scratch / "resumed") for steps in (2, 4)
+    )
+    yield _memory("GPT-2 124M resumed: memory", resumed, fresh, 1.1)
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local_addr",
+        "127.0.0.1",
+        "--nproc_per_node",
+        2,
+        *script,
+        "--max_steps",
+        2,
+    ]
+    ddp, fsdp = (
+        whole(*launch, "--set", f"runconfig.distributed_strategy={how}", "-o", bench.scratch / how)
+        for how in ("ddp", "fsdp")
+    )
+    yield _memory("GPT-2 124M on two ranks: FSDP's memory over DDP's", fsdp, ddp)
+
+
+def compiling(bench: Bench) -> Iterator[Measure]:
+    for title, model, params, seconds, gigabytes in (
+        ("GPT-2 small", "gpt2", "small", 15, None),
+        ("GPT-3 175B", "gpt3", "175b", 60, 2),
+    ):
+        folder = bench.scratch / f"compile-{params}"
+        run = whole(
+            "-m",
+            "modelzoo",
+            "run",
+            model,
+            "--params",
+            params,
+            "--compile_only",
+            "-o",
+            folder,
+            "--compile_dir",
+            folder / "cache",
+        )
+        yield Measure(f"Compile {title}: time", run.seconds[0], "s", "lower", seconds)
+        yield Measure(f"Compile {title}: peak", run.peak_bytes / 1e9, "GB", "lower", gigabytes)
+
+
+def scaling(bench: Bench) -> Iterator[Measure]:
+    def tiny(*settings: str, steps: int = 10) -> list[Any]:
+        return bench.ours("gpt_tiny", *settings, steps=steps)
+
+    shards = bench.folder("gpt_tiny") / "shards"
+    contenders = {"base": tiny(), "batch": tiny("train_input.batch_size=160", steps=2)}
+    contenders["sequence"] = tiny("train_input.max_sequence_length=640", steps=2)
+    timings = contest(contenders, bench.rounds)
+    for what in ("batch", "sequence"):
+        yield ratio(f"Ten times the {what}: step time", timings[what].seconds, timings["base"].seconds, "lower")
+        yield _memory(f"Ten times the {what}: memory", timings[what], timings["base"])
+
+    def over(copies: int) -> str:
+        text, folder = bench.scratch / f"text-{copies}.txt", bench.scratch / f"shards-{copies}"
+        text.write_text((shards.parent / "raw/0.txt").read_text() * copies)
+        whole("-m", "modelzoo", "preprocess", "lm", "--input_dir", text, "--output_dir", folder, "--tokenizer", shards)
+        return f"train_input.data_dir={folder}"
+
+    saving = ("runconfig.checkpoint_steps=50", "runconfig.max_checkpoints=2", "runconfig.log_steps=1")
+    small, large = over(20), over(200)
+    contenders = {
+        "base": tiny(small, *saving, steps=50),
+        "steps": tiny(small, *saving, steps=500),
+        "data": tiny(large, *saving, steps=50),
+    }
+    timings = contest(contenders, 3)
+    yield ratio("Ten times the data: step time", timings["data"].seconds, timings["base"].seconds, "lower")
+    for what in ("steps", "data"):
+        yield _memory(f"Ten times the {what}: memory", timings[what], timings["base"], 1.1)

@@ -1,0 +1,137 @@
+"""Write the reference tables in docs/ from the code: `make docs`. A table lies between its two marks in a page."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel
+
+from modelzoo.common.data.config import DataConfig
+from modelzoo.common.params.model_keys import TransformerConfig
+from modelzoo.common.params.runconfig import Batching, Precision, RunConfig
+from modelzoo.common.params.section import schema_of
+from modelzoo.common.params.system_file import SystemFile
+from modelzoo.common.pytorch.optim.from_params import SCHEDULES, OptimizerConfig
+from modelzoo.data_preprocessing.options import TASKS, Options
+from modelzoo.device.emulator import ops
+from modelzoo.device.emulator.compiler.systems import FIGURES, SYSTEMS
+from modelzoo.device.emulator.findings import CODES
+from modelzoo.models.catalog import MODELS, model_folder
+
+
+def table(head: str, rows: Iterable[Iterable[Any]]) -> str:
+    lines = (" | ".join(map(str, row)) for row in rows)
+    return "\n".join(f"| {line} |" for line in (head, " | ".join(["---"] * (head.count("|") + 1)), *lines))
+
+
+def code(names: Iterable[Any]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def values(annotation: Any) -> str:
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return code(parts).replace("False", "false")
+    if origin in (list, tuple, dict):
+        return "mapping" if origin is dict else "list"
+    if hasattr(annotation, "__metadata__"):
+        return values(parts[0])
+    names = {int: "integer", float: "number", str: "text", bool: "true, false", type(None): "null"}
+    return ", ".join(dict.fromkeys(map(values, parts))) if parts else names.get(annotation, "any")
+
+
+def keys(*sections: type[BaseModel], without: Iterable[type[BaseModel]] = ()) -> str:
+    def row(name: str, field: Any) -> list[str]:
+        default = "required" if field.is_required() else "" if field.default is None else f"`{field.default}`"
+        about = " ".join((field.description or "").split())
+        return [f"`{name}`", values(field.annotation), default.replace("True", "true").replace("False", "false"), about]
+
+    for section in (*sections, *without):
+        section.model_rebuild()
+    shown = [row(*pair) for base in without for pair in base.model_fields.items()]
+    rows = [row(*pair) for section in sections for pair in section.model_fields.items()]
+    return table("Key | Values | Default | Meaning", [one for one in rows if one not in shown])
+
+
+def model_keys() -> str:
+    parts, seen = [], set()
+    bert: list[Any] = [schema_of(reader) for reader in model_folder("bert").code()[:2]]
+    for name in MODELS:
+        model, data = (schema_of(reader) for reader in model_folder(name).code()[:2])
+        if model and data and model not in seen:
+            seen.add(model)
+            is_head = "/" in name
+            own = keys(
+                model, without=bert[:1] if is_head else [TransformerConfig] * issubclass(model, TransformerConfig)
+            )
+            read = keys(data, without=bert[1:] if is_head else [DataConfig])
+            parts.append(f"### {name}\n\nThe `model` section:\n\n{own}\n\nThe data sections:\n\n{read}")
+    return "\n\n".join(parts)
+
+
+def flags() -> str:
+    def row(item: Any) -> list[str]:
+        tasks, about = item.metadata["tasks"], item.metadata["help"].replace("<|endoftext|>", "end-of-text marker")
+        missing = [task for task in TASKS if task not in tasks]
+        where = ", ".join(tasks) if len(missing) > 2 else f"all but {', '.join(missing)}" if missing else "all"
+        choices = f": {code(item.metadata['choices'])}" if item.metadata["choices"] else ""
+        return [f"`--{item.name}`", where, f"`{item.default}`" if item.default else "", about + choices]
+
+    return table("Flag | Tasks | Default | Meaning", map(row, fields(Options)[3:]))
+
+
+def systems() -> str:
+    def cell(system: Any, figure: str) -> str:
+        value = getattr(system, figure)
+        text = str(value).lower() if isinstance(value, bool) else f"{value:,}" if value < 1e6 else f"{value:.3g}"
+        return text + " (assumed)" * (figure in system.assumed)
+
+    SystemFile.model_rebuild()
+    rows = (
+        [f"`{name}`", *(cell(one, name) for one in SYSTEMS.values()), SystemFile.model_fields[name].description]
+        for name in FIGURES
+    )
+    return table(f"Key | {' | '.join(SYSTEMS)} | Meaning", rows)
+
+
+def schedules() -> str:
+    hidden = ("optimizer", "param_group_tags", "last_epoch")
+    rows = (
+        [f"`{name}`", code(item.name for item in fields(kind) if item.name not in hidden)]
+        for name, kind in SCHEDULES.items()
+    )
+    return table("Schedule | Arguments", rows)
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "runconfig": lambda: keys(RunConfig),
+    "optimizer": lambda: keys(OptimizerConfig),
+    "precision": lambda: keys(Precision),
+    "data": lambda: keys(DataConfig, Batching),
+    "transformer": lambda: keys(TransformerConfig),
+    "models": model_keys,
+    "schedules": schedules,
+    "tasks": lambda: table("Task | Input", ([f"`{name}`", about] for name, about in TASKS.items())),
+    "flags": flags,
+    "systems": systems,
+    "findings": lambda: table("Code | Meaning", ([f"`{name}`", about] for name, about in CODES.items())),
+    "ops": lambda: table(
+        "Kind | Documented | Assumed",
+        ([row.about, code(row.documented.split()), code(row.assumed.split())] for row in ops.TABLE.values()),
+    ),
+    "tensorflow": lambda: table(
+        "Kind | Ops", ([row.about, code(row.tensorflow.split())] for row in ops.TABLE.values() if row.tensorflow)
+    ),
+}
+
+
+def with_tables(page: str) -> str:
+    marks = r"(?s)<!-- generated: (\w+) -->.*?<!-- end -->"
+    return re.sub(marks, lambda match: f"<!-- generated: {match[1]} -->\n{TABLES[match[1]]()}\n<!-- end -->", page)
+
+
+if __name__ == "__main__":
+    for path in Path(__file__).parent.glob("*.md"):
+        path.write_text(with_tables(path.read_text(encoding="utf-8")), encoding="utf-8")
