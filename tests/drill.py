@@ -114,7 +114,7 @@ def whole(tmp_path_factory):
     """The uninterrupted run."""
     os.chdir(tmp_path_factory.mktemp("whole"))
     sample_folder("text", "lm")
-    torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports for seconds
+    torch.optim.SGD([torch.zeros(1)])  # this imports torch's compiler, which the emulator needs, once for all jobs
     training("run").ends()
     return outcome("run")
 

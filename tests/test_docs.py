@@ -33,7 +33,8 @@ def test_the_tables_are_current_and_the_links_are_alive():
         text = page.read_text(encoding="utf-8")
         assert with_tables(text) == text, "run `make docs`"
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-            assert (target := page.parent / (file or page.name)).exists(), (page, file)
+            target = page.parent / (file or page.name)
+            assert target.exists(), (page, file)
             if anchor:
                 headings = re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings], (

@@ -68,3 +68,17 @@ def test_dropout_keeps_the_mean_and_follows_torchs_seed(p):
     assert p == 1 or not kernels.dropout(x, p).equal(out)
     torch.manual_seed(3)
     assert kernels.dropout(x, p).equal(out)
+
+
+def test_gelu():
+    x = torch.randn(3, 50_001, 2).mul(torch.tensor([2.0, 300.0])).mT
+    plain = value_and_gradients(lambda x: torch.nn.functional.gelu(x.double(), approximate="tanh").float(), [x])
+    assert_close(value_and_gradients(kernels.gelu_tanh, [x]), plain)
+
+
+@pytest.mark.parametrize("rows, bias", [(1024, True), (1027, False)])
+def test_linear_on_one_row(rows, bias):
+    arguments = torch.randn(1, 1, 512).double(), torch.randn(rows, 512).double(), torch.randn(rows).double() if bias else None
+    with torch.no_grad(), mock.patch("torch.get_num_threads", lambda: 4), mock.patch("torch.bmm", wraps=torch.bmm) as bmm:
+        assert_close(kernels.linear(*arguments), torch.nn.functional.linear(*arguments))
+    assert bmm.called

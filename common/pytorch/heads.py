@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from modelzoo.common.pytorch.layers import Initializer, linear_cross_entropy
 from modelzoo.common.pytorch.layers.initializers import initialize
 from modelzoo.common.pytorch.metrics import AccuracyMetric, PerplexityMetric
+from modelzoo.device import kernels
 
 __all__ = ["VocabularyHead", "mean_over"]
 
@@ -46,7 +47,7 @@ class VocabularyHead(nn.Module):
     ) -> Tensor:
         """The logits; or `scale` times the cross-entropy summed where `mask` is 1."""
         if labels is None:
-            return F.linear(hidden, self.weight, self.bias)
+            return kernels.linear(hidden, self.weight, self.bias)
         mask = labels >= 0 if mask is None else mask
         if self.training:
             return linear_cross_entropy(hidden, self.weight, self.bias, labels, mask * scale, self.label_smoothing)

@@ -83,6 +83,8 @@ def count_shape(model: nn.Module, batch: Batch) -> tuple[int, ...]:
 
 def weigh(model: nn.Module, pieces: list[Batch], ranks: Ranks) -> list[tuple[Batch, Tensor]]:
     """Each piece with its share of the step's loss, over all ranks. Every rank gets as many pieces as the others."""
+    if len(pieces) == ranks.size == 1 and not hasattr(model, "loss_count"):
+        return [(pieces[0], torch.ones(()))]
     counts = [loss_counts(model, piece) for piece in pieces]
     total = ranks.sum(sum(counts[1:], counts[0]))
     weighed = [(piece, (count / total).nan_to_num(0).float()) for piece, count in zip(pieces, counts, strict=True)]

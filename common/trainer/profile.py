@@ -25,7 +25,7 @@ class Profile:
     def step(self) -> None:
         self._steps += 1
         if self.wanted and self._steps == WARM_UP:
-            os.environ.setdefault("KINETO_LOG_LEVEL", "5")  # or it prints its every move
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints its every move
             self._profiler = torch.profiler.profile(acc_events=True)
             self._profiler.start()
         elif self._profiler and self._steps == WARM_UP + TRACED:

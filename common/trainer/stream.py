@@ -179,7 +179,9 @@ class BatchStream:
         return take_rows(whole, self.ranks.share(whole.rows))
 
     def _indexed_batches(self) -> Iterator[Batch]:
-        for fetched in self._rebuilt:
+        loader = self._rebuilt
+        direct = not (loader.num_workers or loader.pin_memory)  # then torch's iterator would only add its overhead
+        for fetched in map(loader.dataset.__getitem__, self._requests()) if direct else loader:
             if isinstance(fetched, ModelZooError):
                 raise fetched
             data, rows, samples = fetched

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from modelzoo.device.emulator.compiler.systems import System
+from modelzoo.device.optimizing import step_optimizer
 from modelzoo.device.ranks import Ranks
 from modelzoo.errors import RunError
 
@@ -176,23 +177,3 @@ class Device(ABC):
             return tensor.long() if tensor.dtype == torch.int32 else tensor
 
         return tree_map_only(Tensor, convert, inputs)
-
-
-def step_optimizer(
-    optimizer: Optimizer, gradients: list[Tensor], divisor: Tensor | None, clip_value: float | None, skip: Tensor | None
-) -> None:
-    # A fused optimizer divides and skips inside its kernel: one pass less, and no wait for the device.
-    fused = getattr(optimizer, "_step_supports_amp_scaling", False) and clip_value is None
-    if skip is not None and (not fused or skip.is_cpu or not optimizer.state):
-        if skip:
-            return
-        skip = None
-    if fused:
-        vars(optimizer).update(grad_scale=divisor, found_inf=None if skip is None else skip.float())
-    elif gradients:
-        if divisor is not None:
-            torch._foreach_div_(gradients, divisor)
-        if clip_value is not None:
-            torch._foreach_clamp_min_(gradients, -clip_value)
-            torch._foreach_clamp_max_(gradients, clip_value)
-    optimizer.step()

@@ -7,12 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from modelzoo.common.pytorch.layers import checks
+from modelzoo.device.kernels import gelu_tanh
 
 Activation = Callable[[Tensor], Tensor]
-
-
-def gelu_tanh(x: Tensor) -> Tensor:
-    return F.gelu(x, approximate="tanh")
 
 
 def quick_gelu(x: Tensor) -> Tensor:

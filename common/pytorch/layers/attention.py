@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from modelzoo.common.pytorch.layers import checks
 from modelzoo.common.pytorch.layers.cache import KVCache
 from modelzoo.common.pytorch.layers.initializers import Initializer, initialize
+from modelzoo.common.pytorch.layers.feed_forward import Linear
 from modelzoo.common.pytorch.layers.positions import RotaryPositionEmbeddingHelper
 from modelzoo.device import kernels
 from modelzoo.device.kernels.attention import causal_mask
@@ -75,7 +76,7 @@ class MultiheadAttention(nn.Module):
         self.k_proj_weight = parameter(not packed, inner, self.kdim)
         self.v_proj_weight = parameter(not packed, inner, self.vdim)
         self.in_proj_bias = parameter(extras.get("use_projection_bias", bias), 3 * inner)
-        self.out_proj = nn.Linear(inner, embed_dim, extras.get("use_ffn_bias", bias), device, dtype)
+        self.out_proj = Linear(inner, embed_dim, extras.get("use_ffn_bias", bias), device, dtype)
         self.bias_k, self.bias_v = parameter(add_bias_kv, 1, 1, inner), parameter(add_bias_kv, 1, 1, inner)
         self._reset_parameters()
 
@@ -170,10 +171,10 @@ class MultiheadAttention(nn.Module):
             return x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2)
 
         if query is key is value and not remembered:
-            return tuple(map(heads, F.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)))
+            return tuple(map(heads, kernels.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)))
         biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
         inputs = (query,) if remembered else (query, key, value)
-        projected = (heads(F.linear(*parts)) for parts in zip(inputs, self._weights(), biases, strict=False))
+        projected = (heads(kernels.linear(*parts)) for parts in zip(inputs, self._weights(), biases, strict=False))
         return *projected, *(remembered or ())
 
     def _merge_masks(

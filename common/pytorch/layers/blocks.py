@@ -14,7 +14,7 @@ from modelzoo.common.pytorch.layers.activations import Activation, get_activatio
 from modelzoo.common.pytorch.layers.attention import AttentionScale, MultiheadAttention
 from modelzoo.common.pytorch.layers.cache import KVCache
 from modelzoo.common.pytorch.layers.dropout import Dropout
-from modelzoo.common.pytorch.layers.feed_forward import activate
+from modelzoo.common.pytorch.layers.feed_forward import Linear, activate
 from modelzoo.common.pytorch.layers.initializers import Initializer, initialize
 from modelzoo.common.pytorch.layers.norms import NormLayer, create_norm
 from modelzoo.common.pytorch.layers.positions import RotaryPositionEmbeddingHelper
@@ -93,7 +93,7 @@ class _Block(nn.Module):
             rate = rates["attention_dropout_rate"]
             self.add_module(name, MultiheadAttention(d_model, nhead, rate, bias, batch_first=batch_first, **options))
 
-        linear: Any = partial(nn.Linear, bias=extras.get("use_ffn_bias", bias), **factory)
+        linear: Any = partial(Linear, bias=extras.get("use_ffn_bias", bias), **factory)
         self.linear1 = linear(d_model, dim_feedforward)
         self.linear_gate = linear(d_model, dim_feedforward) if is_gated(activation) else None
         self.dropout = Dropout(rates["ffn_dropout_rate"] if extras.get("use_ff_layer1_dropout", True) else 0.0)

@@ -9,6 +9,14 @@ from modelzoo.common.pytorch.layers import checks
 from modelzoo.common.pytorch.layers.activations import Activation, get_activation, is_gated
 from modelzoo.common.pytorch.layers.dropout import Dropout
 from modelzoo.common.pytorch.layers.initializers import Initializer, initialize
+from modelzoo.device import kernels
+
+
+class Linear(nn.Linear):
+    """`nn.Linear`, faster on a CPU for a single row."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return kernels.linear(input, self.weight, self.bias)
 
 
 def activate(x: Tensor, linear: nn.Module, gate: nn.Module | None, activation: Activation) -> Tensor:

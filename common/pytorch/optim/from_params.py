@@ -12,6 +12,7 @@ from modelzoo.common.params.section import Invalid, Positive, Rate, Section
 from modelzoo.common.pytorch import optim
 from modelzoo.common.pytorch.optim import lr_scheduler
 from modelzoo.common.pytorch.optim.lr_scheduler import ChainedScheduler, ConstantLR, LRScheduler, SequentialLR
+from modelzoo.device.optimizing import make_optimizer
 from modelzoo.errors import suggest
 
 Above0 = Annotated[float, Field(gt=0)]
@@ -128,7 +129,7 @@ def read_optimizer(section: dict[str, Any], problems: Problems) -> Recipe | None
         schedules.append(read_schedule(spec, (*path, "tagged_schedulers", index), problems))
     arguments = {key: getattr(config, key) for key in fields}
     try:
-        OPTIMIZERS[name]([torch.zeros(1)], lr=0.1, **arguments)
+        make_optimizer(OPTIMIZERS[name], [torch.zeros(1)], lr=0.1, **arguments)
     except ValueError as error:
         problems.error_at(path, f"{name} refuses its arguments: {error}.")
     tagged = [tag for schedule in schedules if schedule for tag in _tags(schedule)]

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from modelzoo.common.pytorch.optim.from_params import OPTIMIZERS, Recipe
 from modelzoo.common.pytorch.optim.lr_scheduler import LRScheduler, ScalePerParamLR
+from modelzoo.device.optimizing import make_optimizer
 from modelzoo.errors import InputError
 
 _NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
@@ -63,8 +65,10 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> tuple[Optimizer, list[L
     takes = {name for owner in kind.__mro__[:2] for name in inspect.signature(owner.__init__).parameters}
     sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
     dense_floats = not sparse and all(weight.is_floating_point() for group in groups for weight in group["params"])
-    # Fused SGD needs every weight to get its first gradient in the same step, which a model need not do.
-    fused = {"fused": True} if "fused" in takes and dense_floats and not recipe.name.startswith("SGD") else {}
-    optimizer = kind(groups, lr=recipe.schedules[0].lr_at(0) or 0.1, **recipe.arguments, **fused)
+    fused = {"fused": True} if "fused" in takes and dense_floats and not recipe.arguments.get("dampening") else {}
+    optimizer = make_optimizer(kind, groups, lr=recipe.schedules[0].lr_at(0) or 0.1, **recipe.arguments, **fused)
+    # Fused SGD needs all weights to get their first gradients together. Without dampening, zeros are the same start.
+    for weight in (weight for group in groups for weight in group["params"] if fused and group.get("momentum")):
+        optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
     schedules = copy.deepcopy(recipe.schedules)
     return optimizer, [ScalePerParamLR(optimizer, one, param_group_tags=one.param_group_tags) for one in schedules]

@@ -1,5 +1,6 @@
 """The optimizers that `torch.optim` lacks."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -71,8 +72,8 @@ class AdamW(torch.optim.AdamW):
         if not self.defaults.get("correct_bias", True):
             return _step_each(self, closure)
         # torch wraps `step` in its hooks once per class; the wrapped parent would run them a second time.
-        parent: Any = torch.optim.AdamW.step
-        return (parent.__wrapped__ if getattr(parent, "hooked", False) else parent)(self, closure)
+        with torch.set_grad_enabled(self.defaults["differentiable"]):
+            return inspect.unwrap(torch.optim.AdamW.step)(self, closure)
 
     def _update(self, weight: Tensor, grad: Tensor, state: State, group: State) -> None:
         mean, square = _adam_moments(-grad if group["maximize"] else grad, state, group["betas"])

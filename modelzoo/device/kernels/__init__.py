@@ -1,7 +1,9 @@
-"""Fused kernels. Each is one registered op, so one node of a captured graph, and has a plain version to test it by."""
+"""Fast kernels, each with a plain version to test it by. A fused one is a registered op, so one node of a graph."""
 
 from modelzoo.device.kernels.attention import attention, plain_attention
 from modelzoo.device.kernels.cross_entropy import linear_cross_entropy, plain_linear_cross_entropy
 from modelzoo.device.kernels.dropout import dropout
+from modelzoo.device.kernels.gelu import gelu_tanh
+from modelzoo.device.kernels.linear import linear
 
-__all__ = ["attention", "dropout", "linear_cross_entropy", "plain_attention", "plain_linear_cross_entropy"]
+__all__ = ["attention", "dropout", "gelu_tanh", "linear", "linear_cross_entropy", "plain_attention", "plain_linear_cross_entropy"]

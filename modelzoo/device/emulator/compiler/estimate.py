@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 
 class Constants(NamedTuple):
-    efficiency: float = 0.2  # the share of the cores' peak that kernels sustain
-    streaming_step_seconds: float = 0.02  # a step's fixed cost, which is all that a tiny model pays
-    pipeline_step_seconds: float = 0.00075
+    efficiency: float = 0.196  # the share of the cores' peak that kernels sustain
+    streaming_step_seconds: float = 0.0215  # a step's fixed cost, which is all that a tiny model pays
+    pipeline_step_seconds: float = 0.00175
 
 
 FITTED = Constants()

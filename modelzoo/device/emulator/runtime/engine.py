@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from modelzoo.device.base import step_optimizer
+from modelzoo.device.optimizing import step_optimizer
 from modelzoo.device.emulator.graph import Graph
 from modelzoo.device.emulator.runtime.executor import Executor
 from modelzoo.device.emulator.runtime.ledger import Ledger
