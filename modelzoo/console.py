@@ -1,6 +1,7 @@
 """What commands print: log lines, progress, and errors with their exit status."""
 
 import errno
+import io
 import logging
 import os
 import sys
@@ -74,6 +75,8 @@ def progress(title: str, total: int | None, done: int = 0, *, lines: bool = Fals
 @contextmanager
 def command() -> Iterator[None]:
     """Wrap an entry point: our errors become a message and an exit status; any other keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # users' text is printed, and the locale may be ASCII
     try:
         yield
     except ModelZooError as error:

@@ -78,7 +78,15 @@ def test_gelu():
 
 @pytest.mark.parametrize("rows, bias", [(1024, True), (1027, False)])
 def test_linear_on_one_row(rows, bias):
-    arguments = torch.randn(1, 1, 512).double(), torch.randn(rows, 512).double(), torch.randn(rows).double() if bias else None
-    with torch.no_grad(), mock.patch("torch.get_num_threads", lambda: 4), mock.patch("torch.bmm", wraps=torch.bmm) as bmm:
+    arguments = (
+        torch.randn(1, 1, 512).double(),
+        torch.randn(rows, 512).double(),
+        torch.randn(rows).double() if bias else None,
+    )
+    with (
+        torch.no_grad(),
+        mock.patch("torch.get_num_threads", lambda: 4),
+        mock.patch("torch.bmm", wraps=torch.bmm) as bmm,
+    ):
         assert_close(kernels.linear(*arguments), torch.nn.functional.linear(*arguments))
     assert bmm.called

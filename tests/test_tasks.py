@@ -107,11 +107,16 @@ def test_tabs_and_open_quotes_inside_tsv_text():
     "content, message",
     [("good,1\nbad,0\n", "no header"), ("text,label\na, b,1\n", "a.csv:2: the row has 3 cells"), ('text,label\n"a,1\nb,0\n', "a.csv:2: a quote"),
      ("text,label\na,\n", "a.csv:2: the label is missing"), ("text,label\na,0.5\n", "--regression"), ("text,mood\na,x\n", "--label_column"),
-     ("text,label\na,Yes\nb,yes\n", "differ only in case")],
+     ("text,label\na,Yes\nb,yes\n", "differ only in case"), ("text,label\na,s\u00ed\nb,si\u0301.\n", "Unicode form")],
 )  # fmt: skip
 def test_a_doubtful_table_is_refused(content, message):
     with pytest.raises(InputError, match=message):
         make("classify", {"a.csv": content})
+
+
+def test_a_stray_label_is_pointed_out(capsys):
+    make("classify", {"a.csv": "text,label\na,0\nb,1\nc,0\nd,1\nTotal,2\n"})
+    assert "only once, and each becomes a class: '2'." in capsys.readouterr().out
 
 
 def test_conll_with_tab_only_breaks_and_long_sentences():

@@ -1,6 +1,7 @@
 """What a task must define, and what the text tasks share."""
 
 import json
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -169,10 +170,15 @@ class LabelledTask(TextTask):
             )
         spellings: dict[str, str] = {}
         for label in found:
-            if (other := spellings.setdefault(label.casefold(), label)) != label:
+            plain = unicodedata.normalize("NFKC", label).casefold()
+            if (other := spellings.setdefault(plain.rstrip(".,;") or plain, label)) != label:
                 raise InputError(
-                    f"The labels {other!r} and {label!r} differ only in case. Mend the data, or list both in --labels."
+                    f"The labels {other!a} and {label!a} differ only in case, Unicode form or a final stop. "
+                    "Mend the data, or list both in --labels."
                 )
+        if lone := [label for label in found if counts[f"label/{label}"] == 1]:  # a typo, or a row of totals
+            shown = ", ".join(map(repr, lone[:5])) + ", ..." * (len(lone) > 5)
+            log.warning("These labels occur only once, and each becomes a class: %s.", shown)
 
     def assets(self) -> dict[str, str]:
         return super().assets() | ({"labels.json": json.dumps(self.labels)} if self.labels else {})

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from modelzoo.common.pytorch.layers import checks
 from modelzoo.common.pytorch.layers.cache import KVCache
-from modelzoo.common.pytorch.layers.initializers import Initializer, initialize
 from modelzoo.common.pytorch.layers.feed_forward import Linear
+from modelzoo.common.pytorch.layers.initializers import Initializer, initialize
 from modelzoo.common.pytorch.layers.positions import RotaryPositionEmbeddingHelper
 from modelzoo.device import kernels
 from modelzoo.device.kernels.attention import causal_mask

@@ -6,4 +6,12 @@ from modelzoo.device.kernels.dropout import dropout
 from modelzoo.device.kernels.gelu import gelu_tanh
 from modelzoo.device.kernels.linear import linear
 
-__all__ = ["attention", "dropout", "gelu_tanh", "linear", "linear_cross_entropy", "plain_attention", "plain_linear_cross_entropy"]
+__all__ = [
+    "attention",
+    "dropout",
+    "gelu_tanh",
+    "linear",
+    "linear_cross_entropy",
+    "plain_attention",
+    "plain_linear_cross_entropy",
+]

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from modelzoo.device.optimizing import step_optimizer
 from modelzoo.device.emulator.graph import Graph
 from modelzoo.device.emulator.runtime.executor import Executor
 from modelzoo.device.emulator.runtime.ledger import Ledger
 from modelzoo.device.emulator.runtime.rounding import Rounding
+from modelzoo.device.optimizing import step_optimizer
 from modelzoo.device.store import Store
 
 
