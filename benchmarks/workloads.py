@@ -51,11 +51,13 @@ _UNET = {
     "loss": "ssce",
 }
 
+_SPANS = {"batch_size": 16, "src_max_sequence_length": 128, "tgt_max_sequence_length": 32}
+
 WORKLOADS = {
     "gpt_small": Workload("GPT small", "gpt2", _gpt(256, 4, 4), {"batch_size": 8, "max_sequence_length": 256}, 1, 2.0, 0.6),
     "gpt2": Workload("GPT-2 124M", "gpt2", _gpt(768, 12, 12), {"batch_size": 2, "max_sequence_length": 256}, 1, 1.35, 0.9),
     "bert": Workload("BERT", "bert", _BERT, {"batch_size": 16, "max_predictions_per_seq": 19}, 1, 3.5, 0.7),
-    "t5": Workload("T5", "t5", _T5, {"batch_size": 16, "src_max_sequence_length": 128, "tgt_max_sequence_length": 32}, 2, 1.6, 0.9),
+    "t5": Workload("T5", "t5", _T5, _SPANS, 2, 1.6, 0.9),
     "unet": Workload("UNet", "unet", _UNET, {"batch_size": 4, "normalize_data_method": "zero_one"}, 2, 1.15, 1.1),
     "fc_mnist": Workload("FC-MNIST", "fc_mnist", {"depth": 10, "hidden_size": 50, "activation_fn": "relu"}, {"batch_size": 128}, 62, 12),
     "gpt_tiny": Workload("Tiny GPT-2", "gpt2", _gpt(64, 2, 4, 1024), {"batch_size": 16, "max_sequence_length": 64}),

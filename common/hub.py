@@ -16,7 +16,7 @@ class Folder:
         self.is_local = self.path.is_dir()
         is_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source) and not source.endswith(_FILE_ENDINGS)
         if not self.is_local and (not is_name or ("/" in source and self.path.parent.is_dir())):
-            raise InputError(f"There is no file or folder {source}. Check the path; it is relative to {Path.cwd()}.")
+            raise InputError(f"There is no file or folder {self.path.absolute()}. Check the path.")
         owner = next((owner for start, owner in _FULL_NAMES.items() if source.startswith(start)), "")
         self.repository = source if "/" in source else owner + source
 

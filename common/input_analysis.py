@@ -4,7 +4,6 @@ The command runs the user's own script. Where that would start to train, it find
 """
 
 import math
-import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 from modelzoo.console import log
 from modelzoo.errors import count
 from modelzoo.files import write_json
+from modelzoo.process import usable_cores
 
 
 class Request(NamedTuple):
@@ -33,7 +33,7 @@ def analyze(
     as_tasks: bool,
 ) -> NoReturn:
     """`measure` gives None for a count of workers that the loader cannot have. Workers are Slurm tasks, or else processes."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     wanted, rates = report["estimate"]["samples_per_sec"], {}
     log.info("\n  workers    samples/s   of the device's estimated rate")
     for workers in sorted({current, *(request.workers or [0, *(2**power for power in range(cores.bit_length()))])}):

@@ -16,6 +16,7 @@ from typing import Any
 from modelzoo.data_preprocessing.spool import Encoded
 from modelzoo.data_preprocessing.tasks.base import Task
 from modelzoo.errors import InputError, RunError, import_extra
+from modelzoo.process import usable_cores
 
 Encoder = Callable[[Iterable[list[Any]]], Iterator[Encoded]]
 
@@ -54,8 +55,7 @@ def _in_order(
 @contextmanager
 def encoder(task: Task, input_bytes: int) -> Iterator[Encoder]:
     options = task.options
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    processes = options.processes or (cores if input_bytes > 1 << 20 else 1)
+    processes = options.processes or (usable_cores() if input_bytes > 1 << 20 else 1)
     if options.scheduler:
         with _dask_encoder(task, options.scheduler) as encode:
             yield encode

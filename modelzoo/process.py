@@ -1,9 +1,13 @@
-"""Process-wide tuning, for entry points only: never on import."""
+"""The process's cores, and its tuning, which is for entry points only: never on import."""
 
 import ctypes
 import os
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def keep_freed_memory() -> None:

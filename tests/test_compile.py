@@ -118,9 +118,7 @@ def test_everything_in_the_guides_list_has_a_kernel():
 
         def forward(self, ids):
             x = self.layers(self.table(ids))
-            x = self.native(
-                x[None], x[None], tgt_mask=self.native.generate_square_subsequent_mask(3), tgt_is_causal=True
-            )[0]
+            x = self.native(x[None], x[None], tgt_mask=self.native.generate_square_subsequent_mask(3))[0]
             x = F.silu(F.gelu(F.pad(x, (1, 1)), approximate="tanh")).abs().rsqrt().log().sigmoid()
             x = torch.where(x.all(), x, torch.zeros_like(x)) + torch.full_like(x, 2) * torch.ones(1) + torch.arange(6)
             x = torch.cat([x, torch.broadcast_to(torch.full((1,), 1.0) + torch.zeros(1), (3, 6))], 1)

@@ -14,6 +14,7 @@ from modelzoo.common.data.loader import BatchDataset, Batches, Mixture, Subset, 
 from modelzoo.common.params import Params, Section
 from modelzoo.common.params.section import Count, Invalid, Positive, Rate
 from modelzoo.errors import InputError, MissingData, suggest
+from modelzoo.process import usable_cores
 
 SAMPLE = "sample://"
 
@@ -62,7 +63,7 @@ class DataConfig(Section):
     buckets: list[int] | None = None
     """Batch samples of similar length, keeping the padding."""
     num_workers: Count = 0
-    """Processes that prepare batches."""
+    """Processes that prepare batches, up to one for each core. The batches do not depend on it."""
     prefetch_factor: Positive = 10
     """Batches that each worker prepares ahead."""
     persistent_workers: bool = True
@@ -145,7 +146,8 @@ class DataConfig(Section):
         batches = Batches(
             dataset, self.batch_size, shuffle and not predicting, drop_last and not predicting, by_length, not training
         )
-        return batch_loader(dataset, batches, self.num_workers, self.prefetch_factor, self.persistent_workers)
+        workers = min(self.num_workers, usable_cores())
+        return batch_loader(dataset, batches, workers, self.prefetch_factor, self.persistent_workers)
 
 
 def _subset(dataset: BatchDataset, fractions: str | None) -> BatchDataset:

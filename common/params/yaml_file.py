@@ -46,7 +46,7 @@ class _Composer(yaml.BaseLoader):
 
 def read_file(path: Path, problems: Problems) -> dict[str, Any]:
     if not path.exists() or path.is_dir():
-        raise InputError(f"There is no params file {path}. Check the path; it is relative to {Path.cwd()}.")
+        raise InputError(f"There is no params file {path.absolute()}. Check the path.")
     problems.origins[()] = str(path)
     data = parse(TextFile(path).text(MAX_CHARS), str(path), problems)
     if data is None:

@@ -64,6 +64,10 @@ def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return torch.native_dropout(x, p, train)[0] if train and p else x
 
 
+def _causal_if_stated(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+    return bool(is_causal)
+
+
 class _HostReads(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -113,6 +117,8 @@ def tracing(recorder: Recorder, model: nn.Module) -> Iterator[None]:
         library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
         library.impl("dropout", _dropout, "AutogradCPU")
         stack.enter_context(mock.patch("torch.backends.mha._is_fastpath_enabled", False))
+        # torch reads a mask only to learn whether it may skip it, and applying it gives the same result.
+        stack.enter_context(mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", _causal_if_stated))
         stack.enter_context(mock.patch("torch.get_rng_state", lambda: get_random_state(torch.empty(0))))
         stack.enter_context(mock.patch("torch.set_rng_state", set_random_state))
         stack.enter_context(mock.patch.object(FakeTensor, "tolist", lambda tensor: reads.read(tensor, "tolist")))
