@@ -219,3 +219,13 @@ def test_the_gpu_follows_the_cpu(name, half):
     assert train(name, tiny(name, *mixed, exact=True), 5, "GPU").losses == pytest.approx(
         expected, rel=0.03 if half else 0.005
     )
+
+
+def test_training_past_the_end_of_the_schedule_is_pointed_out(capsys):
+    schedule = (
+        "optimizer.learning_rate={scheduler: Linear, initial_learning_rate: 0.1, end_learning_rate: 0, total_iters: 8}"
+    )
+    done = fit(Line, points, schedule)
+    assert "Warning" not in capsys.readouterr().out
+    fit(Line, points, schedule, max_steps=12, model_dir=done.model_dir)
+    assert "Lengthen the schedule" in capsys.readouterr().out

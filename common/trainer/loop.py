@@ -54,6 +54,7 @@ class Trainer:
         run, reporter = self.run, self.session.reporter
         evaluates = bool(self.session.eval_loaders)
         reporter.rewind(self.step)
+        self._check_rate()
         self.model.train()
         self._notify("on_train_start")
         with (
@@ -160,6 +161,15 @@ class Trainer:
         kept = f"{self.checkpoint} is intact." if self.checkpoint else "No checkpoint had been written."
         fix = "Lower the learning rate, set max_gradient_norm, or look for NaN or fully masked batches in the data."
         return f"{self.device.diagnosis() or fix} {kept}"
+
+    def _check_rate(self) -> None:
+        """A larger `max_steps` does not stretch the schedule, which may have ended at 0."""
+        ends = range(max(self.step, self.last_step - 3), self.last_step)
+        if len(ends) > 1 and not any(schedule.lr_at(step) for schedule in self.schedules for step in ends):
+            log.warning(
+                "The learning rate is 0 before step %d, and then nothing is learnt. Lengthen the schedule.",
+                self.last_step,
+            )
 
     def _check(self, loss: Tensor | None, now: bool) -> None:
         """Stop on a loss that is not finite. Where reading it would stall the device, wait for the next log step."""
