@@ -51,6 +51,7 @@ _UNET = {
     "loss": "ssce",
 }
 
+_MNIST = {"depth": 10, "hidden_size": 50, "activation_fn": "relu"}
 _SPANS = {"batch_size": 16, "src_max_sequence_length": 128, "tgt_max_sequence_length": 32}
 
 WORKLOADS = {
@@ -59,7 +60,7 @@ WORKLOADS = {
     "bert": Workload("BERT", "bert", _BERT, {"batch_size": 16, "max_predictions_per_seq": 19}, 1, 3.5, 0.7),
     "t5": Workload("T5", "t5", _T5, _SPANS, 2, 1.6, 0.9),
     "unet": Workload("UNet", "unet", _UNET, {"batch_size": 4, "normalize_data_method": "zero_one"}, 2, 1.15, 1.1),
-    "fc_mnist": Workload("FC-MNIST", "fc_mnist", {"depth": 10, "hidden_size": 50, "activation_fn": "relu"}, {"batch_size": 128}, 62, 12),
+    "fc_mnist": Workload("FC-MNIST", "fc_mnist", _MNIST, {"batch_size": 128}, 62, 12),
     "gpt_tiny": Workload("Tiny GPT-2", "gpt2", _gpt(64, 2, 4, 1024), {"batch_size": 16, "max_sequence_length": 64}),
     "gpt2_large": Workload("GPT-2 large", "gpt2", _gpt(1280, 36, 20), {"batch_size": 1, "max_sequence_length": 128}),
 }  # fmt: skip

@@ -7,7 +7,7 @@ import sys
 
 import torch
 from helpers import Line, fit, train
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 from modelzoo import console
 from modelzoo.common.pytorch.metrics import AccuracyMetric
@@ -37,7 +37,13 @@ def rows(count):
     return lambda params: DataLoader(TensorDataset(X[:count], X[:count].sum(1)), 4)
 
 
-CASES = {"seven": rows(7), "one": rows(1), "shards": lambda params: DataLoader(TwoShards(), 4)}
+def presharded(params):
+    dataset = TensorDataset(X[:11], X[:11].sum(1))
+    ranks = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+    return DataLoader(dataset, 4, sampler=DistributedSampler(dataset, *ranks))
+
+
+CASES = {"seven": rows(7), "one": rows(1), "shards": lambda params: DataLoader(TwoShards(), 4), "sampler": presharded}
 
 
 def own_case(case, **flags):

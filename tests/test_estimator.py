@@ -71,6 +71,12 @@ def test_train_resume_evaluate_predict_and_warm_start():
     assert record["step"] == 1 and record["loss"] < Results(Path("out")).losses[0] / 10
 
 
+def test_old_checkpoints_are_pruned_across_resumes():
+    for _ in range(2):
+        estimator(save_checkpoints_steps=2, keep_checkpoint_max=3).train(points, steps=6)
+    assert {path.stem for path in Path("out").glob("*.index")} == {f"model.ckpt-{step}" for step in (8, 10, 12)}
+
+
 def test_keras_state_moves_and_metrics_add_up():
     def model_fn(features, labels, mode):
         training = mode == ModeKeys.TRAIN

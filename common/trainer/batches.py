@@ -18,7 +18,14 @@ class Batch(NamedTuple):
 
 
 def make_nestable(data: Any) -> None:
-    """Teach torch to look inside a batch that is a dataclass or a mapping of its own kind."""
+    """Teach torch to look inside the parts of a batch that are dataclasses, or mappings of their own kind."""
+    for leaf in pytree.tree_leaves(data):
+        if not isinstance(leaf, Tensor | type) and (dataclasses.is_dataclass(leaf) or isinstance(leaf, Mapping)):
+            _register(leaf)
+            make_nestable(leaf)
+
+
+def _register(data: Any) -> None:
     kind: Any = type(data)
     if kind in pytree.SUPPORTED_NODES:
         return
@@ -28,7 +35,7 @@ def make_nestable(data: Any) -> None:
             lambda x: (list(vars(x).values()), list(vars(x))),
             lambda xs, keys: kind(**dict(zip(keys, xs, strict=True))),
         )
-    elif isinstance(data, Mapping):
+    else:
         pytree.register_pytree_node(
             kind, lambda x: (list(x.values()), list(x)), lambda xs, keys: kind(dict(zip(keys, xs, strict=True)))
         )

@@ -87,7 +87,7 @@ class Evaluator:
         with evaluating(self.device, self.session.seed):
             for index in range(len(self.session.eval_loaders)):
                 reset_all_metrics(self.device.model)
-                loss = self._mean_loss(index, collected, stop_requests if self.device.ranks.size == 1 else [])
+                loss = self._mean_loss(index, collected, stop_requests)
                 if loss is None:
                     return None
                 prefix = f"set_{index}/" if index else ""
@@ -105,10 +105,11 @@ class Evaluator:
         total, counted = torch.zeros((), dtype=torch.float64, device=device.host), 0.0
         with progress("eval", min(filter(None, (length, most)), default=None), lines=True) as update:
             for number, batch in enumerate(self.batches(index), 1):
-                if stop_requests:
-                    return None
                 counts = loss_counts(model, batch)
-                count = float(device.ranks.sum(counts.new_tensor(batch.rows) if counts.dim() else counts))
+                own = [batch.rows if counts.dim() else float(counts), len(stop_requests)]
+                count, stopping = device.ranks.sum(torch.tensor(own, dtype=torch.float64)).tolist()
+                if stopping:
+                    return None
                 with summaries.collecting(number == 1) as made:
                     for piece, share in weigh(model, split([batch], self.limits[index]), device.ranks):
                         with discarding_host_calls(not piece.rows):

@@ -19,7 +19,7 @@ from modelzoo.common.trainer.reporter import Reporter
 from modelzoo.common.trainer.results import Results
 from modelzoo.common.trainer.session import Session
 from modelzoo.common.trainer.settings import Code, Settings
-from modelzoo.common.trainer.starting import Start, checkpoints_in, choose_start, start_at
+from modelzoo.common.trainer.starting import Start, all_starts, choose_start
 from modelzoo.common.trainer.stream import dead_worker, length_of
 from modelzoo.console import log
 from modelzoo.device import Device, open_device
@@ -46,7 +46,8 @@ def execute(code: Code, settings: Settings, callbacks: Sequence[Callback]) -> Re
         if settings.compiles_only:
             return compile_run(code, settings, device)
 
-        start = Start() if settings.mode == "eval_all" else choose_start(settings)
+        starts = all_starts(settings) if settings.mode == "eval_all" else [choose_start(settings)]
+        start = starts[0]
         if len(set(device.ranks.gather(f"{start.step} {start.origin}".encode()))) > 1:
             raise InputError(
                 f"The ranks see different checkpoints in {settings.model_dir}. Use a folder that all nodes share."
@@ -59,7 +60,7 @@ def execute(code: Code, settings: Settings, callbacks: Sequence[Callback]) -> Re
             stack.enter_context(_log_file(settings.model_dir / "run.log"))
         with _explaining(device):  # again, so that the log file gets the explanation
             session.build()
-            return _train(session, callbacks) if settings.trains else _evaluate(session)
+            return _train(session, callbacks) if settings.trains else _evaluate(session, starts)
 
 
 @contextmanager
@@ -103,7 +104,8 @@ def _last_step(session: Session) -> int:
     if run.num_steps:  # a run that was cut short finishes its own steps, and adds no more
         aim = resumed.state("run", "last_step") if resumed else 0
         same = resumed and resumed.params["runconfig"].get("num_steps") == run.num_steps
-        ends.append(aim if same and aim > session.start.step else session.start.step + run.num_steps)
+        unfinished = same and (aim > session.start.step or evaluation_is_owed(session, aim))
+        ends.append(aim if unfinished else session.start.step + run.num_steps)
     return min(filter(None, [*ends, run.max_steps]))
 
 
@@ -168,19 +170,8 @@ def _train(session: Session, callbacks: Sequence[Callback]) -> Results:
     )
 
 
-def _evaluate(session: Session) -> Results:
-    settings, starts = session.settings, [session.start]
-    if settings.mode == "eval_all":
-        given = settings.run.checkpoint_path
-        named = [Path(name) for name in ([given] if isinstance(given, str) else given or ())]
-        paths = [found for path in named for found in checkpoints_in(path) or [path]] or checkpoints_in(
-            settings.model_dir
-        )
-        if not paths:
-            raise InputError(
-                f"Mode eval_all finds no checkpoints in {settings.model_dir}. Train first, or check --model_dir."
-            )
-        starts = [start_at(str(path), settings.run.states) for path in paths]
+def _evaluate(session: Session, starts: list[Start]) -> Results:
+    settings = session.settings
     _announce(session)
     evaluator = Evaluator(session)
     if settings.mode != "predict":

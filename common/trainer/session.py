@@ -16,6 +16,7 @@ from modelzoo.common.trainer import randomness
 from modelzoo.common.trainer.reporter import Reporter
 from modelzoo.common.trainer.settings import Code, Settings, saved_params
 from modelzoo.common.trainer.starting import Start, differences
+from modelzoo.common.trainer.stream import undo_sharding
 from modelzoo.console import log
 from modelzoo.device import Device
 from modelzoo.errors import InputError
@@ -67,6 +68,7 @@ class Session:
             if name != "model" and reader:
                 randomness.seed_run(self.seed)
                 loader = reader(settings.params.for_section(name, section))
+                undo_sharding(loader)
                 if name == "train_input":
                     self.train_loader = loader
                 elif loader is not None:

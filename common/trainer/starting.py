@@ -91,13 +91,30 @@ def choose_start(settings: Settings) -> Start:
             raise InputError(
                 "--load_checkpoint_states applies to a --checkpoint_path. Give one, and a new --model_dir."
             )
-        return Start(own, origin=origin)
-    if given and given.step >= own.step and given.resumed:
+        return Start(own, origin=given.origin if given else origin)
+    if given and given.resumed and given.step >= own.step and _recipe(given.resumed) == _recipe(own):  # its own future
         return given
     raise InputError(
         f"{folder} already holds a run that reached step {own.step}, and this one would overwrite it. Choose another "
         "--model_dir, or carry that run on: leave out --checkpoint_path and keep autoload_last_checkpoint on."
     )
+
+
+def _recipe(checkpoint: Checkpoint) -> list[Any]:
+    return [
+        checkpoint.params["runconfig"].get("seed"),
+        *map(checkpoint.params.get, ("model", "optimizer", "train_input")),
+    ]
+
+
+def all_starts(settings: Settings) -> list[Start]:
+    """For mode eval_all."""
+    given, folder = settings.run.checkpoint_path, settings.model_dir
+    named = [Path(name) for name in ([given] if isinstance(given, str) else given or ())]
+    paths = [found for path in named for found in checkpoints_in(path) or [path]] or checkpoints_in(folder)
+    if not paths:
+        raise InputError(f"Mode eval_all finds no checkpoints in {folder}. Train first, or check --model_dir.")
+    return [start_at(str(path), settings.run.states) for path in paths]
 
 
 def differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> dict[str, str]:

@@ -15,6 +15,7 @@ from modelzoo.common.trainer import randomness
 from modelzoo.common.trainer.starting import Start, checkpoint_path, checkpoints_in
 from modelzoo.console import log
 from modelzoo.device import Device
+from modelzoo.device.optimizing import laid_out_like
 from modelzoo.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ def save(trainer: Trainer) -> Path:
     if not device.ranks.leads:
         for name in file.write_order(tensors):  # a sharded tensor needs every rank to be read
             read(tensors[name])
+        device.ranks.wait()  # a rank that left now would have torchrun end the one that is writing
         return path
     try:
         if path.exists():  # only a damaged one can be here, or the run would have resumed from it
@@ -82,6 +84,7 @@ def save(trainer: Trainer) -> Path:
             f"Cannot write {path}: {error.strerror}. Earlier checkpoints are intact; make room, and the same command "
             "carries on from the last."
         ) from error
+    device.ranks.wait()
     paths = checkpoints_in(path.parent)
     for old in paths[: paths.index(path) + 1][: -(session.settings.run.max_checkpoints or len(paths))]:
         old.unlink()
@@ -128,10 +131,7 @@ def _restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
     for name, weight in trainer.model.named_parameters():
         if weight.requires_grad and (values := checkpoint.state("optimizer", name)):
             for key, value in values.items():
-                if (
-                    isinstance(value, Tensor)
-                    and (key != "step" or fused)
-                    and (value.dim() or key in ("step", "eta", "mu"))
-                ):
-                    value = trainer.device.place(value, weight)
+                on_cpu = key == "mu_product" or (key == "step" and not fused)  # torch keeps these there
+                if isinstance(value, Tensor) and not on_cpu:
+                    value = trainer.device.place(laid_out_like(weight, value), weight)
                 optimizer.state[weight][key] = value

@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
 
 from modelzoo.common.trainer import randomness
 from modelzoo.common.trainer.batches import Batch, count_rows, make_nestable, take_rows
@@ -22,7 +22,7 @@ from modelzoo.device.ranks import Ranks
 from modelzoo.errors import InputError, ModelZooError, RunError
 
 _INDEX_BATCHES_AT_ONCE = 256
-_ORDER, _CONTENT = 1, 2  # keep the two kinds of draws apart
+_ORDER, _CONTENT, _EPOCH = 1, 2, 3  # keep the kinds of draws apart
 
 
 def length_of(loader: Any) -> int | None:
@@ -51,6 +51,9 @@ def _start_worker(users: Callable[[int], None] | None, worker: int) -> None:
             os._exit(0)
 
         threading.Thread(target=obey_parent_only, daemon=True).start()
+    info: Any = get_worker_info()
+    if isinstance(info.dataset, _Fetcher):  # the user's code looks for its own dataset here
+        object.__setattr__(info, "dataset", info.dataset.dataset)
     if users:
         users(worker)
 
@@ -65,18 +68,15 @@ class _Fetcher(Dataset[Any]):
     def __init__(self, loader: DataLoader[Any], seed: int) -> None:
         self.dataset, self.collate, self.seed = loader.dataset, loader.collate_fn, seed
         self.batched = loader.batch_sampler is not None
+        self.epoch: int | None = None
         self.generators = randomness.generators_in(self.dataset, self.collate)
-
-    def __getattr__(self, name: str) -> Any:  # a worker_init_fn looks for the user's dataset here
-        return (
-            getattr(vars(self).get("dataset"), name)
-            if not name.startswith("_")
-            else object.__getattribute__(self, name)
-        )
 
     def __getitem__(self, request: Any) -> Any:
         epoch, offset, indices, rows, samples = request
-        _set_epoch(epoch, self.dataset)
+        if epoch != self.epoch:
+            with randomness.seeded(self.seed, _EPOCH, epoch, also=self.generators):
+                _set_epoch(epoch, self.dataset)
+            self.epoch = epoch
         try:
             if getattr(self.dataset, "seeds_itself", False):
                 return self._fetch(indices), rows, samples
@@ -128,7 +128,10 @@ class BatchStream:
             name: getattr(loader, name)
             for name in ("num_workers", "timeout", "multiprocessing_context", "prefetch_factor")
         }
-        options |= {"pin_memory": pin, "worker_init_fn": partial(_start_worker, loader.worker_init_fn)}
+        options |= {
+            "pin_memory": pin and loader.num_workers > 0,
+            "worker_init_fn": partial(_start_worker, loader.worker_init_fn),
+        }
         if not self._indexed:  # new workers for each epoch, so that their seeds follow from the epoch
             batching: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
             return DataLoader(loader.dataset, collate_fn=loader.collate_fn, **batching, **options)
@@ -180,7 +183,7 @@ class BatchStream:
 
     def _indexed_batches(self) -> Iterator[Batch]:
         loader = self._rebuilt
-        direct = not (loader.num_workers or loader.pin_memory)  # then torch's iterator would only add its overhead
+        direct = not loader.num_workers  # then torch's iterator would only add its overhead
         for fetched in map(loader.dataset.__getitem__, self._requests()) if direct else loader:
             if isinstance(fetched, ModelZooError):
                 raise fetched
@@ -265,6 +268,15 @@ def dead_worker(error: BaseException) -> RunError | None:
         f"A data loader's worker died: {str(error).splitlines()[0].strip()} If memory ran out, lower num_workers. "
         "The same command carries on from the last checkpoint."
     )
+
+
+def undo_sharding(loader: Any) -> None:
+    """The stream shares each batch among the ranks itself; on top of a `DistributedSampler` that would lose samples."""
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+    if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+        log.warning("The loader's DistributedSampler now covers all ranks, and its batch size is that of all together.")
+        sampler.num_replicas, sampler.rank = 1, 0
+        sampler.num_samples = sampler.total_size = len(sampler.dataset)  # type: ignore[arg-type]
 
 
 def short_last_batch(loader: Any) -> int | None:

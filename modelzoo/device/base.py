@@ -171,6 +171,8 @@ class Device(ABC):
         floating = self.weights[0].dtype if self.weights else torch.float32
 
         def convert(tensor: Tensor) -> Tensor:
+            if self.asynchronous and tensor.is_cpu and not tensor.is_sparse:
+                tensor = tensor.contiguous().pin_memory()
             tensor = tensor if tensor.is_meta else tensor.to(self.host, non_blocking=True)
             if tensor.is_floating_point():
                 return tensor.to(floating)

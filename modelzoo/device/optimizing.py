@@ -21,12 +21,19 @@ def make_optimizer(kind: Any, *args: Any, **kwargs: Any) -> Optimizer:
     return optimizer
 
 
+def laid_out_like(weight: Tensor, state: Tensor) -> Tensor:
+    """A fused optimizer walks raw memory, so restored state must lie as its weight does, as in `channels_last`."""
+    if weight.is_contiguous() or state.shape != weight.shape:
+        return state
+    return torch.empty_strided(weight.shape, weight.stride(), dtype=state.dtype).copy_(state)
+
+
 def step_optimizer(
     optimizer: Optimizer, gradients: list[Tensor], divisor: Tensor | None, clip_value: float | None, skip: Tensor | None
 ) -> None:
     # A fused optimizer divides and skips inside its kernel: one pass less, and no wait for the device.
     fused = getattr(optimizer, "_step_supports_amp_scaling", False) and clip_value is None
-    if skip is not None and (not fused or skip.is_cpu or not optimizer.state):
+    if skip is not None and (not fused or skip.is_cpu):
         if skip:
             return
         skip = None

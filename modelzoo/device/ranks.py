@@ -18,6 +18,10 @@ class Ranks:
     def gather(self, data: bytes) -> list[bytes]:
         return [data]
 
+    def wait(self) -> None:
+        """Until every rank is here."""
+        self.gather(b".")
+
     def share(self, rows: int) -> slice:
         """This rank's rows of a global batch; it may have none."""
         each, extra = divmod(rows, self.size)

@@ -1,5 +1,6 @@
 """Calling the user's `input_fn` and `model_fn` in a TensorFlow graph of their own."""
 
+import importlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -54,10 +55,7 @@ def ops_of(nest: Any) -> list[Any]:
 @contextmanager
 def new_graph(seed: int | None) -> Iterator[Any]:
     # Keras numbers its layers through the whole process, so a second graph's names would not match the checkpoint.
-    policy = tf.keras.config.dtype_policy()
-    if not v1.get_default_graph().get_operations() or tf.executing_eagerly():
-        tf.keras.backend.clear_session(free_memory=False)
-    tf.keras.config.set_dtype_policy(policy)
+    importlib.import_module("keras.src.utils.naming").reset_uids()
     with tf.Graph().as_default() as graph:
         if seed is not None:
             tf.keras.utils.set_random_seed(seed)

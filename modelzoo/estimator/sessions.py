@@ -119,6 +119,8 @@ def train(
         hooks.append(
             v1.train.SummarySaverHook(config.save_summary_steps, output_dir=str(folder / "train"), scaffold=scaffold)
         )
+    if checkpoint:  # before the session opens, since it saves at once and would forget the earlier ones
+        scaffold.saver.recover_last_checkpoints(tf.train.get_checkpoint_state(str(folder)).all_model_checkpoint_paths)
     counter = v1.train.get_global_step()
     with tf.control_dependencies([tf.group(spec.train_op, *built.updates)]):
         fetches = tf.identity(spec.loss), counter.read_value(), _rows(built)
@@ -129,10 +131,6 @@ def train(
         progress("train", steps.stop if steps.stop < sys.maxsize else None, steps.start) as show,
         _session(scaffold, config, checkpoint, hooks) as session,
     ):
-        if checkpoint:
-            scaffold.saver.recover_last_checkpoints(
-                tf.train.get_checkpoint_state(str(folder)).all_model_checkpoint_paths
-            )
         reporter.rewind(step := steps.start)
         began, seen = time.perf_counter(), 0
         while step < steps.stop and not session.should_stop() and not requests:
