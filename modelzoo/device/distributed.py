@@ -1,5 +1,6 @@
 """One run on several ranks: torch's DDP, with a whole model on each, or FSDP2, with a shard of it."""
 
+import gc
 import re
 import shutil
 import tempfile
@@ -76,6 +77,9 @@ class Distributed(Eager):
         )
 
     def close(self) -> None:
+        # If DDP were the last to hold the group, it would join gloo's threads while holding the GIL, and could hang.
+        vars(self).pop("_wrapped", None)
+        gc.collect()
         self.ranks.close()
 
 

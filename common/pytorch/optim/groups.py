@@ -65,7 +65,9 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> tuple[Optimizer, list[L
     takes = {name for owner in kind.__mro__[:2] for name in inspect.signature(owner.__init__).parameters}
     sparse = any(getattr(module, "sparse", False) is True for module in model.modules())
     dense_floats = not sparse and all(weight.is_floating_point() for group in groups for weight in group["params"])
-    fused = {"fused": True} if "fused" in takes and dense_floats and not recipe.arguments.get("dampening") else {}
+    sharded = any(type(weight) is not nn.Parameter for weight in model.parameters())  # torch fuses only Adam for these
+    fits = recipe.name.startswith("Adam") if sharded else not recipe.arguments.get("dampening")
+    fused = {"fused": True} if "fused" in takes and dense_floats and fits else {}
     optimizer = make_optimizer(kind, groups, lr=recipe.schedules[0].lr_at(0) or 0.1, **recipe.arguments, **fused)
     # Fused SGD needs all weights to get their first gradients together. Without dampening, zeros are the same start.
     for weight in (weight for group in groups for weight in group["params"] if fused and group.get("momentum")):
