@@ -63,7 +63,8 @@ def against_peer(name: str, bench: Bench) -> Iterator[Measure]:
     yield _memory(f"{title}: memory, same allocator", ours, tuned)
     rows, ceiling = work.data["batch_size"], PRODUCT_FLOPS / statistics.median(product.seconds)
     flops = rows * json.loads((folder / "compile/report.json").read_text())["flops_per_sample"]
-    yield Measure(f"{title}: share of the matmul ceiling", 100 * flops / statistics.median(ours.seconds) / ceiling, "%")
+    share = ratio("", product.seconds, ours.seconds, None).value * flops / PRODUCT_FLOPS
+    yield Measure(f"{title}: share of the matmul ceiling", 100 * share, "%")
     yield Measure(f"{title}: matmul ceiling", ceiling / 1e9, "GFLOP/s")
     for who, timing in (("ours", ours), ("peer", theirs)):
         yield Measure(f"{title}: rate, {who}", rows / statistics.median(timing.seconds), "samples/s")

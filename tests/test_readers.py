@@ -229,3 +229,9 @@ def test_the_vendors_t5_text():
         [1, 5, 5, 2],
         [5, 5, 2, 0],
     ]
+
+
+def test_a_shard_that_the_user_has_open_is_still_read():
+    write_h5("a/0.h5", data=np.arange(7, dtype=np.uint16))
+    with h5py.File("a/0.h5"):
+        assert Shards("a").span("data", 0, 7).tolist() == list(range(7))

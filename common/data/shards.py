@@ -40,7 +40,10 @@ class _Shard:
                 with self.path.open("rb") as file:
                     self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 self.check(0, 1)
-                self._file = h5py.File(self.path, "r", locking=False)
+                try:
+                    self._file = h5py.File(self.path, "r", locking=False)  # some shared file systems have no locks
+                except OSError:  # HDF5 refuses that if this process has the file open already, with its lock
+                    self._file = h5py.File(self.path, "r")
             except InputError:
                 raise
             except (OSError, ValueError) as error:
