@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 LEAST_CHANGE = 0.10  # of a ratio; two runs on one machine differ by nearly this much
 STANDARD_ERRORS = 3
+NOISE_OF_ONE_TIMING = 0.05  # assumed
 CURVE_TOLERANCE = {"loss": 0.005, "grad_norm": 0.03}
 
 
@@ -21,7 +22,7 @@ class Measure:
     unit: str
     better: Literal["higher", "lower"] | None = None
     target: float | None = None
-    noise: float = 0.0  # the standard error, as a share of the value
+    noise: float | None = 0.0  # the standard error, as a share of the value; None for a timing taken once
 
     @property
     def misses(self) -> bool:
@@ -48,7 +49,8 @@ def regressions(now: list[Measure], baseline: list[Measure]) -> list[str]:
                 found.append(f"{new.name}: differs by up to {worst:.1%}")
         elif new.better:
             worse = old.value / new.value if new.better == "higher" else new.value / old.value
-            if math.log(worse) > max(math.log1p(LEAST_CHANGE), STANDARD_ERRORS * math.hypot(new.noise, old.noise)):
+            noise = math.hypot(*(NOISE_OF_ONE_TIMING if one.noise is None else one.noise for one in (new, old)))
+            if math.log(worse) > max(math.log1p(LEAST_CHANGE), STANDARD_ERRORS * noise):
                 found.append(f"{new.name}: {old.value:.2f}x became {new.value:.2f}x")
     return found if pairs else ["the baseline has none of this run's ratios or curves"]
 

@@ -24,7 +24,12 @@ if __name__ == "__main__":
 READING = """
 import sys, time, h5py, numpy as np
 from modelzoo.common.data.shards import Shards
+from modelzoo.data_preprocessing import preprocess, samples
+from modelzoo.console import warnings_only
 
+with open(sys.argv[1] + ".txt", "w", encoding="utf-8") as file, warnings_only():
+    print(" ".join(samples._topics()) * 100, file=file, flush=True)
+    preprocess("lm", file.name, sys.argv[1], tokenizer=samples.sample_folder("text", "lm"), processes=1)
 shards, plain = Shards(sys.argv[1]), h5py.File(sys.argv[1] + "/shard_00000.h5")["data"]
 starts = (np.random.default_rng(0).integers(len(plain) // 1024 - 1, size=100_000) * 1024).tolist()
 for read in (lambda at: shards.span("data", at, at + 1025), lambda at: plain[at : at + 1025]):
@@ -75,14 +80,18 @@ def measure(scratch: Path) -> Iterator[Measure]:
             file.write(path.read_bytes())
     large = ours("large", scratch / "large.jsonl")
     yield Measure("Preprocessing: text", size / 1e6, "MB")
-    yield Measure("Preprocessing: speed with gigatoken", theirs.seconds[0] / fast.seconds[0], "x", "higher", 10, 0.05)
-    yield Measure("Preprocessing: speed without", theirs.seconds[0] / plain.seconds[0], "x", "higher", 0.9, 0.05)
+    yield Measure("Preprocessing: speed with gigatoken", theirs.seconds[0] / fast.seconds[0], "x", "higher", 10, None)
+    yield Measure("Preprocessing: speed without", theirs.seconds[0] / plain.seconds[0], "x", "higher", 0.9, None)
     runs = {"with gigatoken": fast, "without": plain, "ten times the text in one file": large, "datatrove": theirs}
     for name, run in runs.items():
         yield Measure(f"Preprocessing: time, {name}", run.seconds[0], "s")
         yield Measure(
             f"Preprocessing: peak, {name}", run.peak_bytes / 1e6, "MB", "lower", None if run is theirs else 500
         )
-    mapped, through_h5py = map(float, whole("-c", READING, scratch / "plain").output.split())
-    yield Measure("Shard reading: speed over h5py's", mapped / through_h5py, "x", "higher", None, 0.05)
+
+
+def reading(scratch: Path) -> Iterator[Measure]:
+    """Random windows of 1,024 tokens. Ours also verifies each block when it first reads it."""
+    mapped, through_h5py = map(float, whole("-c", READING, scratch / "reading").output.split())
+    yield Measure("Shard reading: speed over h5py's", mapped / through_h5py, "x", "higher", None, None)
     yield Measure("Shard reading: rate", mapped, "windows/s")

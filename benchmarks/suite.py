@@ -28,6 +28,7 @@ GROUPS: dict[str, Callable[[speed.Bench], Iterable[Measure]]] = {
     "compile": speed.compiling,
     "scaling": speed.scaling,
     "preprocessing": lambda bench: preprocessing.measure(bench.scratch),
+    "reading": lambda bench: preprocessing.reading(bench.scratch),
     "curves": lambda bench: quality.curves(bench.scratch),
     "cbfloat16": lambda bench: quality.cbfloat16(bench.scratch),
 }

@@ -3,8 +3,10 @@
 import mmap
 import os
 import zlib
+from bisect import bisect_right
 from collections import OrderedDict
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,7 @@ class _Shard:
             self._checksums = np.fromfile(checksum_path(path), "<u4")
             if path.stat().st_size != size or len(self._checksums) != -(-size // BLOCK_BYTES):
                 raise damaged(path, f"it has {path.stat().st_size:,} bytes, and was written with {size:,}")
-            self._unchecked = np.ones(len(self._checksums), bool)
+            self._checked = bytearray(len(self._checksums))
         self._file: Any = None
         self._arrays: dict[str, tuple[Any, int | None]] = {}
 
@@ -60,11 +62,10 @@ class _Shard:
 
     def check(self, start: int, end: int) -> None:
         if self._checksums is not None:
-            first = start // BLOCK_BYTES
-            for block in first + np.flatnonzero(self._unchecked[first : (end - 1) // BLOCK_BYTES + 1]):
+            while (block := self._checked.find(0, start // BLOCK_BYTES, (end - 1) // BLOCK_BYTES + 1)) >= 0:
                 if zlib.crc32(self._map[block * BLOCK_BYTES : (block + 1) * BLOCK_BYTES]) != self._checksums[block]:
                     raise damaged(self.path, f"the bytes from {block * BLOCK_BYTES:,} do not match their checksum")
-                self._unchecked[block] = False
+                self._checked[block] = 1
                 self.release()
 
     def check_all(self) -> None:
@@ -113,9 +114,8 @@ class Shards:
                 raise InputError(
                     f"{shard.path} and {self._shards[0].path} hold different shapes. Keep one kind per folder."
                 )
-        self._starts = np.cumsum(
-            [0, *([entry["rows"] for entry in listed] if self.is_ours else [n for n, _ in layouts])]
-        )
+        sizes = [entry["rows"] for entry in listed] if self.is_ours else [rows for rows, _ in layouts]
+        self._starts = list(accumulate(sizes, initial=0))
 
     @staticmethod
     def _layout(shard: _Shard) -> tuple[int, dict[str, Any]]:
@@ -130,7 +130,7 @@ class Shards:
             shard.close()
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return self._starts[-1]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shards, (self.folder,)
@@ -158,13 +158,13 @@ class Shards:
                 self._shards[other].release()
         return self._shards[index]
 
-    def _locate(self, rows: Any) -> tuple[Any, Any]:
-        files = self._starts.searchsorted(rows, "right") - 1
-        return files, rows - self._starts[files]
+    def _locate(self, row: int) -> tuple[int, int]:
+        file = bisect_right(self._starts, row) - 1
+        return file, row - self._starts[file]
 
     def take(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         taken = {name: np.empty((len(rows), *shape), dtype) for name, (shape, dtype) in self.columns.items()}
-        for position, (file, row) in enumerate(zip(*(part.tolist() for part in self._locate(rows)), strict=True)):
+        for position, (file, row) in enumerate(map(self._locate, np.asarray(rows).tolist())):
             shard = self._shard(file)
             for name, column in taken.items():
                 column[position] = shard.rows(name, row, row + 1)[0]
@@ -174,14 +174,14 @@ class Shards:
         """Consecutive rows of one column, across files; shorter than asked at the end of the data."""
         parts, end = [np.empty((0, *self.columns[name][0]), self.columns[name][1])], min(end, len(self))
         while start < end:
-            file, row = map(int, self._locate(start))
+            file, row = self._locate(start)
             parts.append(self._shard(file).rows(name, row, row + end - start))
             start += len(parts[-1])
         return np.concatenate(parts)
 
     def example(self, index: int) -> dict[str, Any]:
         """The arrays and attributes of one group, in shards that keep a group for each example."""
-        file, row = map(int, self._locate(index))
+        file, row = self._locate(index)
         shard = self._shard(file)
         shard.check_all()  # groups are spread through the file
         try:
