@@ -1,4 +1,4 @@
-"""The process's cores, and its tuning, which is for entry points only: never on import."""
+"""The process's cores and memory."""
 
 import ctypes
 import os
@@ -11,8 +11,17 @@ def usable_cores() -> int:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing large blocks back between steps, only to fault them in again page by page."""
+    """Stop glibc from handing large blocks back between steps, only to fault them in again page by page.
+
+    It is process-wide, so it is for entry points only: never on import.
+    """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt and not any(name.startswith("MALLOC_") for name in os.environ):  # the user's own setting wins
         mallopt(_M_MMAP_THRESHOLD, 1 << 30)
         mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+def return_freed_memory() -> None:
+    """Have glibc hand back the free pages in the middle of its heap. This changes no setting."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)

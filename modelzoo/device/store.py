@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from modelzoo.errors import RunError
 from modelzoo.files import locked
+from modelzoo.process import return_freed_memory
 
 _FILE_BYTES = 1 << 30
 
@@ -79,6 +80,7 @@ class DiskStore(Store):
         with _disable_current_modes():
             kept = self._allocate(tensor).copy_(tensor.detach())
         self.release(kept)
+        return_freed_memory()  # the tensors stored before this one have left holes that glibc would not reuse
         return kept
 
     def release(self, *tensors: Any) -> None:
