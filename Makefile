@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/modelzoo run fc_mnist CSX --model_dir runs/demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --durations 5
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -187,7 +187,8 @@ def test_every_model_agrees_on_the_emulator_learns_and_predicts(name):
     cpu, emulated = (train(name, tiny(name, exact=True), device=device) for device in ("CPU", "CSX"))
     agree(emulated.losses, cpu.losses)
     assert emulated.metrics == pytest.approx(cpu.metrics, rel=1e-4)
-    assert name == "bert/classifier" or sum(cpu.losses[-5:]) < sum(cpu.losses[:5])
+    untrained = train(name, tiny(name, exact=True), mode="eval").metrics["loss"]
+    assert name == "bert/classifier" or cpu.metrics["loss"] < untrained
     train(
         name, tiny(name, "eval_input.batch_size=3", exact=True), model_dir=cpu.model_dir, mode="predict", eval_steps=1
     )
