@@ -73,9 +73,9 @@ def table(measures: list[Measure]) -> str:
             value = (
                 f"{one.value:,.0f}"
                 if one.value >= 1000
+                else f"{one.value:#.3g}"
+                if one.unit == "x"
                 else f"{one.value:.4g}"
-                if one.unit != "x"
-                else f"{one.value:.2f}"
             )
             noise = f" ± {one.noise:.0%}" if one.noise else ""
             bound = "" if one.target is None else f"{'≥' if one.better == 'higher' else '≤'} {one.target:g}"

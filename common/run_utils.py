@@ -12,7 +12,7 @@ from modelzoo.common.arguments import parse_run_flags
 from modelzoo.common.model_folder import ModelFolder
 from modelzoo.common.trainer import Callback, Results
 from modelzoo.errors import InputError
-from modelzoo.process import keep_freed_memory
+from modelzoo.process import keep_freed_memory, spare_memory
 
 if TYPE_CHECKING:
     from argparse import ArgumentParser
@@ -82,6 +82,8 @@ def _run(
         flags = flags | {"mode": "train", "target_device": "CSX", "validate_only": False, "compile_only": False}
     settings = read_settings(Code(*code), source, overrides, flags, extra)
     console.set_level(settings.run.logging if os.environ.get("RANK", "0") == "0" else "ERROR")
-    if owns_process and not settings.run.weight_store:
+    if owns_process and settings.run.distributed_strategy == "fsdp":
+        spare_memory()
+    elif owns_process and not settings.run.weight_store:
         keep_freed_memory()
     return execute(Code(*code), settings, callbacks)

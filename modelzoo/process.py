@@ -1,4 +1,4 @@
-"""The process's cores and memory."""
+"""The process's cores and memory. The two settings are process-wide, so they are for entry points: never on import."""
 
 import ctypes
 import os
@@ -10,15 +10,21 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from handing large blocks back between steps, only to fault them in again page by page.
-
-    It is process-wide, so it is for entry points only: never on import.
-    """
+def _mallopt(setting: int, value: int) -> None:
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt and not any(name.startswith("MALLOC_") for name in os.environ):  # the user's own setting wins
-        mallopt(_M_MMAP_THRESHOLD, 1 << 30)
-        mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+        mallopt(setting, value)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing large blocks back between steps, only to fault them in again page by page."""
+    _mallopt(_M_MMAP_THRESHOLD, 1 << 30)
+    _mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+def spare_memory() -> None:
+    """The opposite, for runs that trade speed for memory: passing copies of weights would riddle the heap with holes."""
+    _mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def return_freed_memory() -> None:
