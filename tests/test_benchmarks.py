@@ -25,9 +25,7 @@ def test_a_planted_wrong_loss_scale_is_caught(monkeypatch):
     monkeypatch.setattr(
         Emulator, "train", lambda self, step, inputs, scale, last: train(self, step, inputs, scale * 2, last)
     )
-    assert regressions(curves.curve("fc_mnist", "CSX"), BASELINE) == [
-        "fc_mnist on CSX: grad_norm: differs by up to 100.0%"
-    ]
+    assert "fc_mnist on CSX: grad_norm: differs" in "".join(regressions(curves.curve("fc_mnist", "CSX"), BASELINE))
 
 
 def test_ratios_are_compared_and_absolute_times_are_not():

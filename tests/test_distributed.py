@@ -84,7 +84,13 @@ def test_one_process_ddp_and_fsdp_agree_and_resume_each_other():
 
 def test_every_model_trains_and_resumes_exactly_with_dropout():
     jobs, pairs = [], [(name, "ddp", None) for name in FIVE]
-    pairs += [("unet", "fsdp", None), ("t5", "fsdp", "Adafactor"), ("gpt2", "fsdp", "Lamb"), ("bert", "fsdp", None)]
+    pairs += [
+        ("unet", "fsdp", None),
+        ("fc_mnist", "fsdp", "Adafactor"),
+        ("t5", "fsdp", None),
+        ("gpt2", "fsdp", "Lamb"),
+        ("bert", "fsdp", None),
+    ]
     for name, how, optimizer in pairs:
         params = tiny(name, f"runconfig.distributed_strategy={how}")
         if optimizer:

@@ -3,7 +3,9 @@
 import gc
 import re
 import shutil
+import signal
 import tempfile
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
@@ -71,6 +73,8 @@ class Distributed(Eager):
     def explain(self, error: RuntimeError) -> RunError | None:
         if not isinstance(error, dist.DistError) and not re.search(r"gloo/transport|by peer|NCCL", str(error)):
             return super().explain(error)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun is about to send it, before this could be printed
         return RunError(
             f"Rank {self.ranks.rank} lost another rank, which died or cannot be reached; that one's log has the cause. "
             "The same command, or torchrun's --max-restarts, carries on from the last checkpoint."

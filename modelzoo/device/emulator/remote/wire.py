@@ -35,6 +35,7 @@ OPTIONS = [
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.enable_http_proxy", 0),
     ("grpc.so_reuseport", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # or a new connection would inherit an earlier one's failure
 ]
 
 
