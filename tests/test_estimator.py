@@ -17,8 +17,7 @@ from modelzoo.common.trainer import Results
 from modelzoo.device.numerics import round_to
 from modelzoo.errors import InputError, RunError
 
-if not os.environ.get("CI"):
-    pytest.importorskip("tensorflow", reason="TensorFlow is not installed: pip install tensorflow-cpu")
+pytest.importorskip("tensorflow", reason="TensorFlow is not installed: pip install tensorflow-cpu")
 
 from modelzoo.estimator import CerebrasEstimator, CSRunConfig, CSSlurmClusterResolver, EstimatorSpec, ModeKeys
 from modelzoo.estimator.framework import tf, v1
