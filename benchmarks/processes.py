@@ -23,11 +23,11 @@ class Timing:
     output: str = ""
 
 
-def whole(*arguments: Any, cwd: Path | None = None) -> Timing:
+def whole(*arguments: Any) -> Timing:
     """Run Python to its end. The peak is that of its largest process."""
     began = time.perf_counter()
     with subprocess.Popen(
-        [sys.executable, *map(str, arguments)], cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        [sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     ) as process:
         assert process.stdout is not None
         output = process.stdout.read()

@@ -14,7 +14,7 @@ _WITHOUT_EFFECT = (
 
 
 class CSRunConfig:
-    """The arguments of TensorFlow's old `RunConfig`, and the device's. An interval of None or 0 means never."""
+    """The arguments of TensorFlow's old `RunConfig`, and the device's. Without an interval, checkpoints are 600 s apart."""
 
     def __init__(
         self,

@@ -36,10 +36,9 @@ class _StopOnBadLoss(v1.train.SessionRunHook):
             )
 
 
-def _scaffold(built: Built, config: CSRunConfig, saved: list[Any] | None = None) -> Any:
+def _scaffold(built: Built, config: CSRunConfig) -> Any:
     own = built.spec.scaffold or v1.train.Scaffold()
     saver = own.saver or v1.train.Saver(
-        saved,
         max_to_keep=config.keep_checkpoint_max,
         keep_checkpoint_every_n_hours=config.keep_checkpoint_every_n_hours,
         save_relative_paths=True,

@@ -8,7 +8,7 @@ from modelzoo import console
 from modelzoo.common.arguments import parse_run_flags
 from modelzoo.common.run_utils import ModelFolder
 from modelzoo.errors import InputError, count
-from modelzoo.files import atomic
+from modelzoo.files import write_text
 
 FOLDER = ModelFolder(__file__)
 
@@ -67,8 +67,7 @@ def main() -> None:
 def write_predictions(rows: Any, folder: Path) -> None:
     lines = [json.dumps({name: value.tolist() for name, value in row.items()}) + "\n" for row in rows]
     folder.mkdir(parents=True, exist_ok=True)
-    with atomic(folder / "predictions.jsonl") as path:
-        path.write_text("".join(lines))
+    write_text(folder / "predictions.jsonl", "".join(lines))
     console.log.info("Wrote %s to %s", count(len(lines), "prediction"), folder / "predictions.jsonl")
 
 
