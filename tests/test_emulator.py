@@ -22,7 +22,9 @@ from modelzoo.common.run_utils import Callback
 from modelzoo.device import DeviceOptions, open_device
 from modelzoo.device.emulator.remote import wire
 from modelzoo.device.emulator.remote.connection import Connection
+from modelzoo.device.emulator.remote.job import Job, full_name
 from modelzoo.device.emulator.tracing.capture import capture
+from modelzoo.device.store import Store
 from modelzoo.errors import InputError, RunError
 
 
@@ -150,6 +152,26 @@ def test_a_dead_server_is_a_clear_error_and_the_run_resumes(how, address):
         fit(Line, points, "model.dropout=0.3", cs_ip=address, **flags).losses
         == fit(Line, points, "model.dropout=0.3").losses
     )
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.NAdam])
+def test_a_server_puts_optimizer_state_where_torch_does(kind):
+    """The meta device stands in for a GPU."""
+
+    def state_on(device):
+        weight = nn.Parameter(torch.ones(3, device=device))
+        weight.grad = torch.ones_like(weight)
+        (optimizer := kind([weight])).step()
+        return optimizer.state[weight]
+
+    job = Job([kind], Store(), torch.device("meta"), None, 1, False)
+    job.put("weight", torch.ones(3))
+    job.optimize(full_name(kind), {}, [{"params": ["weight"]}])
+    job.put("weight", torch.ones(3), state_on("cpu"))
+    (placed,) = job.optimizer.state.values()
+    assert {key: value.device for key, value in placed.items()} == {
+        key: value.device for key, value in state_on("meta").items()
+    }
 
 
 def test_an_address_that_is_not_our_server():

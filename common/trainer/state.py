@@ -15,7 +15,7 @@ from modelzoo.common.trainer import randomness
 from modelzoo.common.trainer.starting import Start, checkpoint_path, checkpoints_in
 from modelzoo.console import log
 from modelzoo.device import Device
-from modelzoo.device.optimizing import laid_out_like
+from modelzoo.device.optimizing import laid_out_like, lies_with_weight
 from modelzoo.errors import InputError, RunError
 
 if TYPE_CHECKING:
@@ -127,11 +127,9 @@ def _restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
             "start a new run: --checkpoint_path with --load_checkpoint_states model, in another --model_dir."
         )
     optimizer = trainer.optimizer
-    fused = optimizer.defaults.get("fused")
     for name, weight in trainer.model.named_parameters():
         if weight.requires_grad and (values := checkpoint.state("optimizer", name)):
             for key, value in values.items():
-                on_cpu = key == "mu_product" or (key == "step" and not fused)  # torch keeps these there
-                if isinstance(value, Tensor) and not on_cpu:
+                if lies_with_weight(optimizer, key, value):
                     value = trainer.device.place(laid_out_like(weight, value), weight)
                 optimizer.state[weight][key] = value

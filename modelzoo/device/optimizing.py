@@ -21,6 +21,12 @@ def make_optimizer(kind: Any, *args: Any, **kwargs: Any) -> Optimizer:
     return optimizer
 
 
+def lies_with_weight(optimizer: Optimizer, key: str, state: Any) -> bool:
+    """Whether this part of an optimizer's state belongs on its weight's device. torch keeps some counts on the CPU."""
+    on_cpu = key == "mu_product" or (key == "step" and not optimizer.defaults.get("fused"))
+    return isinstance(state, Tensor) and not on_cpu
+
+
 def laid_out_like(weight: Tensor, state: Tensor) -> Tensor:
     """A fused optimizer walks raw memory, so restored state must lie as its weight does, as in `channels_last`."""
     if weight.is_contiguous() or state.shape != weight.shape:

@@ -14,6 +14,7 @@ from modelzoo.device.emulator.remote.admission import admit, check_tensor
 from modelzoo.device.emulator.remote.wire import Refused
 from modelzoo.device.emulator.runtime.engine import Engine
 from modelzoo.device.numerics import FORMATS
+from modelzoo.device.optimizing import lies_with_weight
 from modelzoo.device.store import Store
 
 MAX_GRAPHS = 64
@@ -65,11 +66,8 @@ class Job:
         else:
             self.tensors[name] = self.store.keep(value.to(self.device))
         if state and self.optimizer:
-            fused = self.optimizer.defaults.get("fused")
             self.optimizer.state[self.tensors[name]] = {
-                key: self.store.keep(item.to(self.device))
-                if isinstance(item, Tensor) and (key != "step" or fused)
-                else item
+                key: self.store.keep(item.to(self.device)) if lies_with_weight(self.optimizer, key, item) else item
                 for key, item in state.items()
             }
 
