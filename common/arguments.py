@@ -28,9 +28,10 @@ class Parser(argparse.ArgumentParser):
         kwargs["allow_abbrev"] = False
         super().__init__(*args, **kwargs)
 
-    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Not `parse_known_args`, whose caller passes unknown flags on, so that they are no mistake."""
         self._typed = [word.partition("=")[0] for word in (sys.argv[1:] if args is None else args)]
-        return super().parse_known_args(args, namespace)
+        return super().parse_args(args, namespace)
 
     def error(self, message: str) -> NoReturn:
         # An unknown flag comes first: argparse would take its value for a positional argument, and blame that.

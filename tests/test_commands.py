@@ -56,6 +56,7 @@ def test_help_and_text_preprocessing_load_no_torch():
         ("run bret", "Did you mean 'bert'"),
         ("run bert --params tinny", "Did you mean 'tiny'"),
         ("run bert --max_step 3", "Did you mean --max_steps"),
+        ("analyze-input bert --params tiny --seconds long", "--seconds: invalid float value"),
         ("run bert --set hidden_size=3", "SECTION.KEY=VALUE"),
         ("run bert CPU --compile_only", "emulated device"),
         ("run fc_mnist --checkpoint_path ./missing.mdl", "no file or folder"),
