@@ -16,10 +16,10 @@ import torch
 import torch.nn.functional as F
 from processes import Turns
 from torch import nn
+from workloads import NEW_TOKENS, PRODUCT_SIZE, PROMPT
 
 from modelzoo.process import keep_freed_memory
 
-PRODUCT_SIZE, PROMPT, NEW_TOKENS = 2048, list(range(1000, 1016)), 48
 Step = Callable[[], Any]
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from measures import Measure, ratio
 from processes import HERE, Timing, contest, whole
-from workloads import WORKLOADS
+from workloads import NEW_TOKENS, PRODUCT_SIZE, WORKLOADS
 
-PRODUCT_FLOPS, NEW_TOKENS = 2 * 2048**3, 48  # as in peers.py, which imports torch
+PRODUCT_FLOPS = 2 * PRODUCT_SIZE**3
 
 
 @dataclass

@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+PRODUCT_SIZE = 2048  # of the square product that gives the machine's ceiling
+PROMPT, NEW_TOKENS = list(range(1000, 1016)), 48
+
 
 class Workload(NamedTuple):
     title: str
