@@ -20,18 +20,18 @@ trainer:
     schedulers:
       - SequentialLR:
           schedulers:
-            - LinearLR: {initial_learning_rate: 0, end_learning_rate: 4e-5, total_iters: 30}
-            - LinearLR: {initial_learning_rate: 4e-5, end_learning_rate: 0, total_iters: 220}
+            - LinearLR: {initial_learning_rate: 0, end_learning_rate: 5e-5, total_iters: 15}
+            - LinearLR: {initial_learning_rate: 5e-5, end_learning_rate: 0, total_iters: 125}
     precision:
       enabled: false
       max_gradient_norm: 1.0
     loop:
-      max_steps: 250
+      max_steps: 140
     checkpoint:
-      steps: 100
+      steps: 70
       max_checkpoints: 1
     logging:
-      log_steps: 25
+      log_steps: 10
   fit:
     train_dataloader:
       data_dir: data/sst2
