@@ -146,8 +146,11 @@ def fc_mnist() -> Step:
 
 
 def product() -> Step:
-    a, b, out = torch.randn(3, PRODUCT_SIZE, PRODUCT_SIZE, device=DEVICE)
-    return lambda: torch.mm(a, b, out=out)
+    from modelzoo.device.kernels import fast_products
+
+    keep_freed_memory()
+    a, b = torch.randn(2, PRODUCT_SIZE, PRODUCT_SIZE, device=DEVICE)
+    return fast_products()(lambda: a @ b)
 
 
 def generate() -> Step:

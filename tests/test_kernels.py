@@ -6,12 +6,13 @@ from unittest import mock
 
 import pytest
 import torch
+from helpers import agree, train
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from modelzoo.device import kernels
-from modelzoo.device.kernels import cross_entropy
+from modelzoo.device.kernels import cross_entropy, products
 
 attention = importlib.import_module("modelzoo.device.kernels.attention")
 
@@ -90,3 +91,58 @@ def test_linear_on_one_row(rows, bias):
     ):
         assert_close(kernels.linear(*arguments), torch.nn.functional.linear(*arguments))
     assert bmm.called
+
+
+@pytest.fixture
+def onednn(monkeypatch):
+    """Every shape goes to oneDNN, on any CPU. Gives a spy on the products that do."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(products, "suits_this_cpu", lambda: True)
+    with (
+        mock.patch.multiple(products, LEAST_MULTIPLIES=1, SIDE_MULTIPLE=1),
+        mock.patch.object(products, "_product", wraps=products._product) as spy,
+    ):
+        yield spy
+
+
+@given(st.tuples(*[st.sampled_from([1, 3, 40])] * 3), st.booleans(), st.booleans(), st.booleans())
+def test_fast_products(onednn, sides, flip_a, flip_b, bias):
+    torch.manual_seed(0)
+    rows, inner, columns = sides
+    a = torch.randn(inner, rows).T if flip_a else torch.randn(rows, inner)
+    b = torch.randn(columns, inner).T if flip_b else torch.randn(inner, columns)
+    function, tensors = (torch.addmm, [torch.randn(columns), a, b]) if bias else (torch.mm, [a, b])
+    onednn.reset_mock()
+    plain = value_and_gradients(function, tensors)
+    assert not onednn.called
+    with kernels.fast_products():
+        assert_close(value_and_gradients(function, tensors), plain)
+    assert onednn.call_count == 3
+
+
+def test_fast_products_leave_the_rest_to_torch(onednn):
+    a, wide = torch.randn(8, 8), torch.randn(8, 16)
+    with kernels.fast_products():
+        assert_close(torch.addmm(a[0], a, a, beta=2, alpha=3), (2 * a[0] + 3 * a.double() @ a.double()).float())
+        assert_close(torch.addmm(a, a, wide[:, :8]), torch.addmm(a, a, wide[:, :8].clone()))
+        assert_close(a @ a[:1].expand(8, 8), a.sum(1, keepdim=True) * a[:1])
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            wide @ a
+        with mock.patch.object(products, "SIDE_MULTIPLE", 16):
+            a @ wide
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            a @ a
+    assert not onednn.called
+
+
+@pytest.mark.parametrize("device", ["CPU", "CSX"])
+def test_a_run_on_fast_products_agrees_and_resumes_exactly(onednn, device):
+    with mock.patch.object(products, "LEAST_MULTIPLIES", math.inf):
+        plain = train("gpt2", steps=4, device=device)
+    assert not onednn.called
+    whole = train("gpt2", steps=4, device=device)
+    assert onednn.called
+    agree(whole.losses, plain.losses)
+    train("gpt2", steps=2, device=device, model_dir="resumed")
+    assert train("gpt2", steps=4, device=device, model_dir="resumed").losses == whole.losses

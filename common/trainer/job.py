@@ -23,6 +23,7 @@ from modelzoo.common.trainer.starting import Start, all_starts, choose_start
 from modelzoo.common.trainer.stream import dead_worker, length_of
 from modelzoo.console import log
 from modelzoo.device import Device, open_device
+from modelzoo.device.kernels import fast_products
 from modelzoo.errors import InputError, ModelZooError
 from modelzoo.files import locked
 
@@ -32,6 +33,7 @@ def execute(code: Code, settings: Settings, callbacks: Sequence[Callback]) -> Re
         if settings.run.threads:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(settings.run.threads)
+        stack.enter_context(fast_products())
         if os.environ.get("RANK", "0") == "0":
             stack.enter_context(locked(settings.model_dir, "Wait for it, or choose another --model_dir."))
         if settings.mode == "predict" and settings.device == "CSX" and not settings.compiles_only:

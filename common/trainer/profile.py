@@ -62,7 +62,9 @@ def summary(profiler: Any, steps: int) -> str:
         return event.self_device_time_total or event.self_cpu_time_total
 
     ops = sorted(
-        (event for event in events if event.key.startswith(("aten::", "modelzoo::"))), key=own_time, reverse=True
+        (event for event in events if event.key.startswith(("aten::", "mkldnn::", "modelzoo::"))),
+        key=own_time,
+        reverse=True,
     )
     times = {"data": data, "forward": both - backward, "backward": backward, "optimizer": optimizer}
     return "\n".join(

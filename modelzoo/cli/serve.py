@@ -42,6 +42,7 @@ def main(argv: Sequence[str]) -> None:
     from modelzoo.device import open_device
     from modelzoo.device.emulator.remote.server import Server
     from modelzoo.device.emulator.remote.wire import TOKEN_VARIABLE
+    from modelzoo.device.kernels import fast_products
     from modelzoo.process import keep_freed_memory
 
     if not args.weight_store:
@@ -53,11 +54,11 @@ def main(argv: Sequence[str]) -> None:
     if args.weight_store and device.name != "CPU":
         raise InputError("--weight_store works on the CPU only. Leave one out.")
     server = Server(system, list(OPTIMIZERS.values()), device.host, os.environ.get(TOKEN_VARIABLE), args.weight_store)
-    port = server.start(
-        args.host, args.port, (args.tls_key.read_bytes(), args.tls_cert.read_bytes()) if any(files) else None
-    )
-    log.info("An emulated %s on the %s, listening on %s:%d", system.name, device.name, args.host, port)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
-        server.wait()
-    server.stop()
+    tls = (args.tls_key.read_bytes(), args.tls_cert.read_bytes()) if any(files) else None
+    with fast_products():
+        port = server.start(args.host, args.port, tls)
+        log.info("An emulated %s on the %s, listening on %s:%d", system.name, device.name, args.host, port)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with suppress(KeyboardInterrupt):
+            server.wait()
+        server.stop()

@@ -5,10 +5,12 @@ from modelzoo.device.kernels.cross_entropy import linear_cross_entropy, plain_li
 from modelzoo.device.kernels.dropout import dropout
 from modelzoo.device.kernels.gelu import gelu_tanh
 from modelzoo.device.kernels.linear import linear
+from modelzoo.device.kernels.products import fast_products
 
 __all__ = [
     "attention",
     "dropout",
+    "fast_products",
     "gelu_tanh",
     "linear",
     "linear_cross_entropy",

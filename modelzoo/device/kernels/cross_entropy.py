@@ -52,22 +52,18 @@ def linear_cross_entropy_step(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the loss and its gradients for `hidden`, `weight` and `bias`."""
     loss, dhidden, dweight, dbias = _shapes(hidden, weight, bias)
+    dweight.zero_()
     vocabulary = len(weight)
     counted = shares.nonzero().flatten()  # padding costs nothing
     if not len(counted):
-        return loss, dhidden, dweight.zero_(), dbias
+        return loss, dhidden, dweight, dbias
     columns = [slice(start, start + COLUMNS) for start in range(0, vocabulary, COLUMNS)]
-    blocks = counted.tensor_split(-(-len(counted) // ROWS))
-    space = hidden.new_empty(len(columns), len(blocks[0]) * min(COLUMNS, vocabulary))
 
-    for number, rows in enumerate(blocks):
+    for rows in counted.split(ROWS):
         h, label, share = hidden[rows], labels[rows], shares[rows]
         tiles, peaks, sums = [], [], []
-        for part, room in zip(columns, space, strict=True):
-            w = weight[part]
-            tile = torch.mm(h, w.T, out=room[: len(h) * len(w)].view(len(h), len(w)))
-            if bias is not None:
-                tile += bias[part]
+        for part in columns:
+            tile = F.linear(h, weight[part], None if bias is None else bias[part])
             peaks.append(tile.amax(1))
             tiles.append(tile.sub_(peaks[-1][:, None]).exp_())
             sums.append(tile.sum(1))
@@ -78,7 +74,7 @@ def linear_cross_entropy_step(
         dh = torch.zeros_like(h)
         for part, tile, factor in zip(columns, tiles, (peak - normaliser).exp_().mul_(share), strict=True):
             dh.addcmul_(tile @ weight[part], factor[:, None])
-            dweight[part].addmm_(tile.T, h * factor[:, None], beta=1 if number else 0)
+            dweight[part].add_(tile.T @ (h * factor[:, None]))  # not addmm_, which fast_products cannot take
             if bias is not None:
                 dbias[part].addmv_(tile.T, factor)
 
@@ -114,10 +110,9 @@ def narrow_linear_cross_entropy_step(
     loss, dhidden, dweight, dbias = _shapes(hidden, weight, bias)
     dweight.zero_()
     counted = shares.nonzero().flatten()
-    space = hidden.new_empty(min(len(counted), ROWS), len(weight))
     for rows in counted.split(ROWS) if len(counted) else ():
         h, label, share = hidden[rows], labels[rows, None], shares[rows, None]
-        logits = torch.mm(h, weight.T, out=space[: len(rows)])
+        logits = h @ weight.T
         for part in (slice(start, start + 8) for start in range(0, len(rows), 8)):  # few enough to stay in cache
             hold(logits[part] if bias is None else logits[part].add_(bias), "forward")
             logs = logits[part].log_softmax(-1)
@@ -131,7 +126,7 @@ def narrow_linear_cross_entropy_step(
                 "backward",
             )
         dhidden[rows] = logits @ weight / scale
-        dweight.addmm_(logits.T, h, alpha=1 / scale)
+        dweight.add_(logits.T @ h, alpha=1 / scale)
         if bias is not None:
             dbias += logits.sum(0) / scale
     return loss, dhidden, dweight, dbias

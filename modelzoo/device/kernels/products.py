@@ -1,0 +1,79 @@
+"""Large float32 matrix products through oneDNN, on the CPUs where torch's own choice is slow.
+
+torch gives them to MKL, which is slower than oneDNN on AMD's cores with AVX-512. The switch sits under `mm` and
+`addmm`, so that backward passes, the emulator and a user's `nn.Linear` all get it, and graphs do not change. It goes
+by the CPU and the shapes, never by timing, because a resumed run must round as the first one did.
+"""
+
+import functools
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LEAST_MULTIPLIES = 1 << 25  # below this MKL is as quick
+# oneDNN compiles and keeps nearly 1 MB of code for each shape. Taking only multiples of this keeps the shapes few when
+# every batch has a length of its own.
+SIDE_MULTIPLE = 64
+
+_users: list[None] = []  # one entry for each open block, on any thread
+
+
+def suits_this_cpu() -> bool:
+    cpu = torch.cpu.get_capabilities()
+    return bool(cpu.get("avx512_f") and cpu["cpu_name"].startswith("AMD") and torch.backends.mkldnn.is_available())
+
+
+@contextmanager
+def fast_products() -> Iterator[None]:
+    """Outside this block, and with `torch.backends.mkldnn.enabled` off, torch's results are unchanged."""
+    if suits_this_cpu():
+        _install()
+    _users.append(None)
+    try:
+        yield
+    finally:
+        _users.pop()
+
+
+def _takes(a: Tensor, b: Tensor) -> bool:
+    if not _users or a.dim() != 2 or b.dim() != 2 or a.numel() * b.shape[1] < LEAST_MULTIPLIES:
+        return False
+    return (
+        a.shape[1] == b.shape[0]
+        and not any(side % SIDE_MULTIPLE for side in (*a.shape, b.shape[1]))
+        and all(x.dtype == torch.float32 and (x.is_contiguous() or x.T.is_contiguous()) for x in (a, b))
+        and bool(torch.backends.mkldnn.enabled)
+    )
+
+
+def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    linear = torch.ops.mkldnn._linear_pointwise.default
+    # oneDNN copies a transposed left side, as in a weight's gradient. The mirrored product may copy less.
+    if bias is None and not a.is_contiguous() and a.numel() > b.numel() + len(a) * b.shape[1]:
+        return linear(b.T, a, None, "none", [], "").T.contiguous()
+    return linear(a, b.T, bias, "none", [], "")
+
+
+@functools.cache
+def _install() -> torch.library.Library:
+    """The cache keeps the library alive: taking a kernel out is unsafe while another thread may be calling it."""
+    plain_mm, plain_addmm = (torch.library.get_kernel(f"aten::{name}", "CPU") for name in ("mm", "addmm"))
+
+    def mm(keys: Any, a: Tensor, b: Tensor) -> Tensor:
+        return _product(a, b) if _takes(a, b) else plain_mm.call_boxed(keys, a, b)
+
+    def addmm(keys: Any, bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
+        if not factors and _takes(a, b) and bias.shape == b.shape[1:] and bias.dtype == a.dtype:
+            return _product(a, b, bias.contiguous())
+        return plain_addmm.call_boxed(keys, bias, a, b, **factors)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl("mm", mm, "CPU", with_keyset=True)
+        library.impl("addmm", addmm, "CPU", with_keyset=True)
+    return library
