@@ -21,18 +21,18 @@ trainer:
     schedulers:
       - SequentialLR:
           schedulers:
-            - LinearLR: {initial_learning_rate: 0, end_learning_rate: 1e-4, total_iters: 10}
-            - LinearLR: {initial_learning_rate: 1e-4, end_learning_rate: 0, total_iters: 90}
+            - LinearLR: {initial_learning_rate: 0, end_learning_rate: 5e-5, total_iters: 20}
+            - LinearLR: {initial_learning_rate: 5e-5, end_learning_rate: 0, total_iters: 190}
     precision:
       enabled: false
       max_gradient_norm: 1.0
     loop:
-      max_steps: 100
+      max_steps: 210
     checkpoint:
       steps: 50
       max_checkpoints: 1
     logging:
-      log_steps: 25
+      log_steps: 10
   fit:
     train_dataloader:
       data_dir: data/wnut17
