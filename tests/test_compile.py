@@ -162,10 +162,13 @@ def test_flops_and_activations_match_what_torch_measures(name, monkeypatch):
     inputs, executor = torch.utils._pytree.tree_leaves(batch), Executor(graph)
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profiler:
         executor.run([tensor.clone() for tensor in inputs], state)
-    changes = sorted(
-        (e.start_ns(), e.nbytes()) for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"
-    )
-    assert plan.memory["activation_bytes"] == pytest.approx(max(itertools.accumulate(n for _, n in changes)), rel=0.15)
+    events = profiler.profiler.kineto_results.events()
+    times, changes = zip(*sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]"), strict=True)
+    # A convolution's scratch space depends on the CPU's vector width, so only what it leaves behind counts.
+    inside = [range(e.start_ns(), e.end_ns()) for e in events if e.name().startswith("aten::convolution")]
+    totals = zip(times, itertools.accumulate(changes), strict=True)
+    peak = max(total for time, total in totals if not any(time in span for span in inside))
+    assert plan.memory["activation_bytes"] == pytest.approx(peak, rel=0.15)
 
     monkeypatch.setattr("modelzoo.common.pytorch.heads.linear_cross_entropy", plain_linear_cross_entropy)
     monkeypatch.setattr("modelzoo.device.kernels.attention", lambda *args: plain_attention(*args)[0])
