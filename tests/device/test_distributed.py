@@ -16,7 +16,7 @@ from modelzoo.common.trainer import Results
 from modelzoo.errors import InputError
 from modelzoo.models import load
 
-WORKER = str(Path(__file__).with_name("ranks_worker.py"))
+WORKER = str(ROOT / "tests/ranks_worker.py")
 TORCHRUN = ["-m", "torch.distributed.run"]
 
 
