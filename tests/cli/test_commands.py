@@ -144,8 +144,12 @@ def test_the_porting_guide_runs_unchanged(data, device):
         for section in ("train", "eval")
         for key in ("num_classes=10", "num_examples=300")
     ]
-    python("run.py", device, "--params", "params.yaml", "--max_steps", "4", *own * (data == "random"))
-    assert [record["loss"] for record in Results(Path("model_dir")).history] == pytest.approx([2.3, 2.3], abs=0.1)
+    # The guide's ten layers take thousands of steps to leave the untrained loss of 2.3. One layer takes a few dozen.
+    faster = ["--set=model.depth=1", "--set=optimizer.learning_rate=0.03", "--max_steps=200"]
+    python("run.py", device, "--params", "params.yaml", *faster, *own * (data == "random"))
+    *_, trained, evaluated = Results(Path("model_dir")).history
+    assert (trained["mode"], evaluated["mode"]) == ("train", "eval")
+    assert trained["loss"] < 1.5 and evaluated["loss"] < 1.5
 
 
 def test_the_vendors_imports_resolve_and_a_missing_tensorflow_is_explained():

@@ -31,6 +31,56 @@ def trajectory(data, kind, arguments):
     return steps
 
 
+def sgd_with_dampening(weight, grad, state, step, args):
+    velocity = state["velocity"] = (
+        grad if step == 1 else args["momentum"] * state["velocity"] + (1 - args["dampening"]) * grad
+    )
+    return weight - args["lr"] * velocity
+
+
+def moments(grad, state, step, args):
+    """Adam's running mean, and its denominator with the bias corrected."""
+    beta1, beta2 = args["betas"]
+    state["mean"] = beta1 * state.get("mean", 0) + (1 - beta1) * grad
+    square = state["square"] = beta2 * state.get("square", 0) + (1 - beta2) * grad**2
+    if args.get("amsgrad"):
+        square = state["largest"] = torch.maximum(state.get("largest", square), square)
+    return state["mean"], (square / (1 - beta2**step)).sqrt() + args["eps"]
+
+
+def adam(weight, grad, state, step, args):
+    mean, denominator = moments(grad + args["weight_decay"] * weight, state, step, args)
+    return weight - args["lr"] * mean / (1 - args["betas"][0] ** step) / denominator
+
+
+def adamw(weight, grad, state, step, args):
+    return adam(weight * (1 - args["lr"] * args["weight_decay"]), grad, state, step, args | {"weight_decay": 0})
+
+
+def nadam(weight, grad, state, step, args):
+    grad = grad + args["weight_decay"] * weight
+    mean, denominator = moments(grad, state, step, args)
+    now, ahead = (args["betas"][0] * (1 - 0.5 * 0.96 ** (t * args["momentum_decay"])) for t in (step, step + 1))
+    product = state["product"] = state.get("product", 1) * now
+    direction = ahead * mean / (1 - product * ahead) + (1 - now) * grad / (1 - product)
+    return weight - args["lr"] * direction / denominator
+
+
+# Where the Cerebras Model Zoo departs from the published update (docs/differences.md), we follow the update.
+UPDATES = {"SGD": sgd_with_dampening, "Adam": adam, "AdamW": adamw, "NAdam": nadam}
+
+
+def written_out(data, update, args):
+    """As `trajectory`, but by one of the formulas above, in float64."""
+    weights = {name: torch.tensor(values, dtype=torch.float64) for name, values in data["initial_params"].items()}
+    states, steps = {name: {} for name in weights}, []
+    for step, gradients in enumerate(data["gradients"], 1):
+        for name, weight in weights.items():
+            weights[name] = update(weight, torch.tensor(gradients[name], dtype=torch.float64), states[name], step, args)
+        steps.append({name: weight.float() for name, weight in weights.items()})
+    return steps
+
+
 @needs_shared
 def test_golden_optimizers():
     data = golden("optimizers")
@@ -44,7 +94,7 @@ def test_golden_optimizers():
             name in ("Adam", "AdamW", "NAdam") and arguments.get("correct_bias", True)
         ) or "dampening" in arguments
         expected = [{key: torch.tensor(values) for key, values in step.items()} for step in case["params_after_step"]]
-        expected = trajectory(data, getattr(torch.optim, name), with_defaults) if departs else expected
+        expected = written_out(data, UPDATES[name], case["args_with_defaults"]) if departs else expected
         assert_close(
             ours, expected, rtol=0, atol=5e-6, msg=lambda text, case=case: f"{case['optimizer']} {case['args']}: {text}"
         )

@@ -183,12 +183,17 @@ def test_a_model_must_return_one_loss():
 
 
 @pytest.mark.parametrize("name", [*FIVE, *HEADS, "gpt3", "transformer"])
-def test_every_model_agrees_on_the_emulator_learns_and_predicts(name):
+def test_every_model_learns_with_its_shipped_optimizer(name):
+    """The labels' frequencies alone take 2% off the classifier's loss, so it too must read its input to pass."""
+    params = tiny(name, "eval_input.split=train", "runconfig.eval_steps=4")
+    assert train(name, params, 60).metrics["loss"] < 0.94 * train(name, params, mode="eval").metrics["loss"]
+
+
+@pytest.mark.parametrize("name", [*FIVE, *HEADS, "gpt3", "transformer"])
+def test_every_model_agrees_on_the_emulator_and_predicts(name):
     cpu, emulated = (train(name, tiny(name, exact=True), device=device) for device in ("CPU", "CSX"))
     agree(emulated.losses, cpu.losses)
     assert emulated.metrics == pytest.approx(cpu.metrics, rel=1e-4)
-    untrained = train(name, tiny(name, exact=True), mode="eval").metrics["loss"]
-    assert name == "bert/classifier" or cpu.metrics["loss"] < untrained
     train(
         name, tiny(name, "eval_input.batch_size=3", exact=True), model_dir=cpu.model_dir, mode="predict", eval_steps=1
     )
