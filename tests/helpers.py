@@ -3,6 +3,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -60,6 +61,16 @@ def train(name, params=None, steps=20, device="CPU", **flags):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+@contextmanager
+def serving(*flags, **variables):
+    command = [sys.executable, "-m", "modelzoo", "serve", "CPU", "--port", "0", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | variables) as process:
+        try:
+            yield process, "localhost:" + process.stdout.readline().split(":")[-1].strip()
+        finally:
+            process.kill()
 
 
 def agree(first, second):

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import signal
 import socket
@@ -7,12 +6,12 @@ import struct
 import subprocess
 import sys
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import FIVE, Line, agree, fit, points, tiny, train
+from helpers import FIVE, Line, agree, fit, points, serving, tiny, train
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -26,16 +25,6 @@ from modelzoo.device.emulator.remote.job import Job, full_name
 from modelzoo.device.emulator.tracing.capture import capture
 from modelzoo.device.store import Store
 from modelzoo.errors import InputError, RunError
-
-
-@contextmanager
-def serving(*flags, **variables):
-    command = [sys.executable, "-m", "modelzoo", "serve", "CPU", "--port", "0", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | variables) as process:
-        try:
-            yield process, "localhost:" + process.stdout.readline().split(":")[-1].strip()
-        finally:
-            process.kill()
 
 
 @pytest.fixture(scope="module")
