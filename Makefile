@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench drill docs
+.PHONY: demo test quick lint bench drill docs
 
 demo: $(VENV)/.installed
 	rm -rf runs/demo
@@ -11,6 +11,16 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile --durations 5
+
+# Under two minutes on two cores: no TensorFlow, hub or ranks, and none of the tests whose names have a word in SLOW.
+QUICK := tests/release tests/test_crossed.py tests/common tests/models/test_unet.py \
+	tests/data_preprocessing/test_tasks.py $(addprefix tests/device/test_,compile.py kernels.py numerics.py) \
+	tests/cli/test_commands.py::test_bad_input_is_one_line_and_status_2
+SLOW := estimator vendor real_text real_tagged shipped every_model all_rows_give signal ten_and_ten \
+	logs_and_summaries workers_give gpt2_xl exit_status
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(QUICK) -k "test_ $(addprefix and not ,$(SLOW))"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
