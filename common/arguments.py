@@ -70,9 +70,9 @@ def run_parser(prog: str | None = None, parents: Sequence[argparse.ArgumentParse
         parser,
         "-m",
         "--mode",
-        choices=("train", "eval", "train_and_eval", "eval_all", "predict"),
+        choices=("train", "eval", "train_and_eval", "eval_all", "predict", "analyze_input"),
         metavar="MODE",
-        help="train, eval, train_and_eval (the default when there is evaluation data), eval_all or predict",
+        help="train, eval, train_and_eval (the default when there is evaluation data), eval_all, predict or analyze_input",
     )
     add(parser, "-o", "--model_dir", metavar="DIR", help="where checkpoints and logs go; a run resumes from there")
     add(parser, "--max_steps", type=whole_number, metavar="N", help="the step to stop at")

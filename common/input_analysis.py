@@ -1,13 +1,14 @@
 """`modelzoo analyze-input`: would the input pipeline keep the device busy?
 
-The command runs the user's own script. Where that would start to train, it finds the request here instead.
+The command runs the user's own script. Where that would start to train, it finds the request here, and runs the mode
+`analyze_input` instead.
 """
 
 import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from modelzoo.console import log
 from modelzoo.errors import count
@@ -16,9 +17,12 @@ from modelzoo.process import usable_cores
 
 
 class Request(NamedTuple):
-    workers: list[int] | None  # by default 0, 1, 2, 4 and so on, up to the cores
-    seconds: float
-    cpus_per_node: int | None
+    """The flags of `modelzoo analyze-input`."""
+
+    workers: list[int] | None = None  # by default 0, 1, 2, 4 and so on, up to the cores
+    seconds: float = 2.0
+    cpus_per_node: int | None = None
+    when_done: Callable[[], None] = lambda: None  # the command ends the user's script here
 
 
 requested: ContextVar[Request | None] = ContextVar("input analysis", default=None)
@@ -31,7 +35,7 @@ def analyze(
     current: int,
     model_dir: Path,
     as_tasks: bool,
-) -> NoReturn:
+) -> None:
     """`measure` gives None for a count of workers that the loader cannot have. Workers are Slurm tasks, or else processes."""
     cores = usable_cores()
     wanted, rates = report["estimate"]["samples_per_sec"], {}
@@ -79,4 +83,3 @@ def analyze(
         "sbatch": sbatch,
     }
     write_json(model_dir / "input_analysis.json", result)
-    raise SystemExit(0)

@@ -1,7 +1,5 @@
 """A model folder: `model.py` with `build_model`, `data.py` with the two loader functions, and `run.py`."""
 
-from __future__ import annotations
-
 import hashlib
 import importlib
 import importlib.machinery
@@ -10,15 +8,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import modelzoo
 from modelzoo import console
 from modelzoo.common.arguments import parse_run_flags
+from modelzoo.common.launch import run_command
+from modelzoo.common.trainer import Callback, Results
 from modelzoo.errors import InputError
-
-if TYPE_CHECKING:
-    from modelzoo.common.trainer import Callback, Results
 
 
 class ModelFolder:
@@ -54,8 +51,6 @@ class ModelFolder:
 
     def run(self, callbacks: Sequence[Callback] = ()) -> Results:
         """Do what the command line says. Without `--params` it takes the folder's own `params.yaml`."""
-        from modelzoo.common.run_utils import run_command
-
         with console.command():
             flags, _ = parse_run_flags(None)
             if (self.path / "params.yaml").is_file():

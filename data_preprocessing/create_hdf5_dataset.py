@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from modelzoo.common.arguments import Parser
 from modelzoo.common.params import yaml_file
-from modelzoo.common.params.problems import Key, Problems
+from modelzoo.common.params.problems import Key, Origin, Problems
 from modelzoo.console import command
 from modelzoo.data_preprocessing.pipeline import run
 from modelzoo.data_preprocessing.vendor_settings import KEYS, read_sections, to_options
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for key, text in flags.items():
         settings.pop(key, None)
         value = text if key.endswith(_TEXT_ENDINGS) else yaml_file.parse(text, f"--{key}", problems, numbered=False)
-        settings[Key.at(key, f"--{key}")] = value
+        settings[Key.at(key, Origin(f"--{key}"))] = value
     run(to_options(task, settings | {key: value for key, value in DEFAULTS.items() if key not in settings}, problems))
 
 

@@ -6,18 +6,16 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel
-
 from modelzoo.common.data.config import DataConfig
-from modelzoo.common.params.model_keys import TransformerConfig
+from modelzoo.common.model_spec import schema_of
 from modelzoo.common.params.runconfig import Batching, Precision, RunConfig
-from modelzoo.common.params.section import schema_of
 from modelzoo.common.params.system_file import SystemFile
 from modelzoo.common.pytorch.optim.from_params import SCHEDULES, OptimizerConfig
 from modelzoo.data_preprocessing.options import TASKS, Options
 from modelzoo.device.emulator import ops
 from modelzoo.device.emulator.compiler.systems import FIGURES, SYSTEMS
 from modelzoo.device.emulator.findings import CODES
+from modelzoo.kit.config import Section, TransformerConfig
 from modelzoo.models.catalog import MODELS, model_folder
 
 
@@ -42,7 +40,7 @@ def values(annotation: Any) -> str:
     return ", ".join(dict.fromkeys(map(values, parts))) if parts else names.get(annotation, "any")
 
 
-def keys(*sections: type[BaseModel], without: Iterable[type[BaseModel]] = ()) -> str:
+def keys(*sections: type[Section], without: Iterable[type[Section]] = ()) -> str:
     def row(name: str, field: Any) -> list[str]:
         default = "required" if field.is_required() else "" if field.default is None else f"`{field.default}`"
         about = " ".join((field.description or "").split())
@@ -52,6 +50,10 @@ def keys(*sections: type[BaseModel], without: Iterable[type[BaseModel]] = ()) ->
         section.model_rebuild()
     shown = [row(*pair) for base in without for pair in base.model_fields.items()]
     rows = [row(*pair) for section in sections for pair in section.model_fields.items()]
+    for section in sections:
+        for old, switch in section.old_spellings.items():
+            about = f"{switch.when} is the 1.x spelling of `{switch.key}: {switch.value}`."
+            rows.append([f"`{old}`", "true, false", "", about])
     return table("Key | Values | Default | Meaning", [one for one in rows if one not in shown])
 
 

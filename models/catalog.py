@@ -1,31 +1,52 @@
-"""The names of the reference models and of their shipped params files."""
+"""The reference models and their shipped params files. A new model is a folder, and a line in `CATALOG`."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import modelzoo
 from modelzoo.common.model_folder import ModelFolder
 from modelzoo.errors import InputError, suggest
 
-MODELS = {
-    "fc_mnist": "a fully connected network for digits",
-    "bert": "BERT pre-training",
-    "bert/classifier": "BERT for classification or regression",
-    "bert/token_classifier": "BERT for tagging words",
-    "bert/qa": "BERT for extractive question answering",
-    "gpt2": "GPT-2",
-    "gpt3": "GPT-3 and Cerebras-GPT, as configurations of gpt2",
-    "t5": "T5",
-    "transformer": "the original Transformer, as a configuration of t5",
-    "unet": "UNet for 2-D and 3-D segmentation",
+
+class Entry(NamedTuple):
+    """How a reference model is listed, and how other people's weights are recognised as its own."""
+
+    about: str
+    code: str | None = None  # the folder, for a configuration of another model
+    hugging_face: tuple[str, str] | None = None  # its `model_type`, and how its architecture's name ends
+    vendor: tuple[str, str] | None = None  # part of a weight's name, and a key that only its params have
+
+
+# Where several entries match, one that names an ending or a key wins over one that leaves it empty.
+CATALOG = {
+    "fc_mnist": Entry("a fully connected network for digits", vendor=("fc_layers", "")),
+    "bert": Entry("BERT pre-training", hugging_face=("bert", ""), vendor=("bert_encoder", "")),
+    "bert/classifier": Entry(
+        "BERT for classification or regression",
+        hugging_face=("bert", "ForSequenceClassification"),
+        vendor=("bert.", "num_labels"),
+    ),
+    "bert/token_classifier": Entry(
+        "BERT for tagging words", hugging_face=("bert", "ForTokenClassification"), vendor=("bert.", "num_classes")
+    ),
+    "bert/qa": Entry(
+        "BERT for extractive question answering", hugging_face=("bert", "ForQuestionAnswering"), vendor=("bert.", "")
+    ),
+    "gpt2": Entry("GPT-2", hugging_face=("gpt2", ""), vendor=("transformer_decoder", "")),
+    "gpt3": Entry("GPT-3 and Cerebras-GPT, as configurations of gpt2", code="gpt2"),
+    "t5": Entry("T5", hugging_face=("t5", ""), vendor=("decoder_embeddings", "")),
+    "transformer": Entry("the original Transformer, as a configuration of t5", code="t5"),
+    "unet": Entry("UNet for 2-D and 3-D segmentation", vendor=("unet_blocks", "")),
 }
-_CODE_OF = {"gpt3": "gpt2", "transformer": "t5"}
+MODELS = {name: entry.about for name, entry in CATALOG.items()}
+FORKABLE = [name for name, entry in CATALOG.items() if "/" not in name and not entry.code]
 _ROOT = Path(modelzoo.__file__).parent
 
 
 def model_folder(name: str) -> ModelFolder:
-    if name not in MODELS:
-        raise InputError(f"There is no model {name!r}. {suggest(name, MODELS)}")
-    return ModelFolder(_ROOT / "models" / _CODE_OF.get(name, name))
+    if name not in CATALOG:
+        raise InputError(f"There is no model {name!r}. {suggest(name, CATALOG)}")
+    return ModelFolder(_ROOT / "models" / (CATALOG[name].code or name))
 
 
 def shipped_params(name: str) -> dict[str, Path]:

@@ -1,7 +1,7 @@
 """Opening weights of any format as a model."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,37 +10,26 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from modelzoo.common.checkpoints.conversion import converted_for
+from modelzoo.common.checkpoints.conversion import Converted, converted
 from modelzoo.common.checkpoints.file import Checkpoint
 from modelzoo.common.checkpoints.foreign import Foreign, open_foreign
 from modelzoo.common.checkpoints.weights import load_weights
+from modelzoo.common.model_spec import ModelFn, ModelOffer, ModelSpec
 from modelzoo.common.params import Params, load_params
-from modelzoo.common.params.load import as_params
+from modelzoo.common.params.load import Source, as_params
 from modelzoo.common.params.view import plain
 from modelzoo.common.trainer.starting import start_at
 from modelzoo.errors import InputError
-from modelzoo.models.catalog import MODELS, model_folder
-
-_HUGGING_FACE_HEADS = {
-    "ForSequenceClassification": "bert/classifier",
-    "ForTokenClassification": "bert/token_classifier",
-    "ForQuestionAnswering": "bert/qa",
-}
-# A weight that only one model has, for files that do not say which model they are.
-_TELLTALES = {
-    "fc_layers": "fc_mnist",
-    "transformer_decoder": "gpt2",
-    "bert_encoder": "bert",
-    "decoder_embeddings": "t5",
-    "unet_blocks": "unet",
-}
+from modelzoo.models.catalog import CATALOG, model_folder
 
 
 @dataclass
 class Opened:
+    """A model with its weights loaded, the params that built it, and where the weights came from."""
+
     model: nn.Module
     params: dict[str, Any]
-    weights: Any  # a Checkpoint, or converted foreign weights; both have `assets`
+    weights: Checkpoint | Converted
 
 
 def open_source(source: str) -> Checkpoint | Foreign:
@@ -49,34 +38,39 @@ def open_source(source: str) -> Checkpoint | Foreign:
 
 
 def model_name(source: Checkpoint | Foreign, section: Mapping[str, Any]) -> str:
+    """The reference model that these weights belong to. `section` is their `model` section."""
     if isinstance(source, Checkpoint):
         code = source.state("run", "code") or ""
         if not code.startswith("modelzoo.models."):
             raise InputError(f"{source.path} was made by your own code. Name it: model_fn= in Python, or --model DIR.")
         return code.removeprefix("modelzoo.models.").removesuffix(".model").replace(".", "/")
-    if source.kind == "hugging_face":
-        kind, architecture = source.config.get("model_type"), "".join(source.config.get("architectures") or ())
-        if kind not in ("gpt2", "bert", "t5"):
-            raise InputError(f"{source.path} is a {kind} model. Of Hugging Face's, gpt2, bert and t5 are supported.")
-        heads = (
-            name for ending, name in _HUGGING_FACE_HEADS.items() if kind == "bert" and architecture.endswith(ending)
-        )
-        return next(heads, kind)
-    if section.get("name") in MODELS:
+    return _hugging_face_name(source) if source.kind == "hugging_face" else _vendor_name(source, section)
+
+
+def _hugging_face_name(source: Foreign) -> str:
+    model_type = source.config.get("model_type")
+    architecture = "".join(source.config.get("architectures") or ())
+    signs = {name: entry.hugging_face for name, entry in CATALOG.items() if entry.hugging_face}
+    endings = {
+        name: ending for name, (kind, ending) in signs.items() if kind == model_type and architecture.endswith(ending)
+    }
+    if not endings:
+        supported = ", ".join(dict.fromkeys(kind for kind, _ in signs.values()))
+        raise InputError(f"{source.path} is a {model_type} model. Of Hugging Face's, {supported} are supported.")
+    return max(endings, key=lambda name: bool(endings[name]))
+
+
+def _vendor_name(source: Foreign, section: Mapping[str, Any]) -> str:
+    if section.get("name") in CATALOG:
         return section["name"]
-    names = " ".join(source.shapes)
-    head = (
-        "bert/classifier"
-        if "num_labels" in section
-        else "bert/token_classifier"
-        if "num_classes" in section
-        else "bert/qa"
-    )
-    if found := next((name for part, name in (_TELLTALES | {"bert.": head}).items() if part in names), None):
-        return found
-    raise InputError(
-        f"{source.path} is none of the reference models. Name its code: model_fn= in Python, or --model DIR."
-    )
+    weights = " ".join(source.shapes)
+    signs = {name: entry.vendor for name, entry in CATALOG.items() if entry.vendor}
+    keys = {name: key for name, (part, key) in signs.items() if part in weights and (not key or key in section)}
+    if not keys:
+        raise InputError(
+            f"{source.path} is none of the reference models. Name its code: model_fn= in Python, or --model DIR."
+        )
+    return max(keys, key=lambda name: bool(keys[name]))
 
 
 class _SkipDraws(TorchFunctionMode):
@@ -88,34 +82,59 @@ class _SkipDraws(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def open_model(source: str, params: Any = None, model_fn: Callable[[Any], nn.Module] | None = None) -> Opened:
+def open_model(source: str, params: Source | None = None, model_fn: ModelFn | None = None) -> Opened:
     stored = open_source(source)
-    given = {} if params is None else as_params(params, "model") if isinstance(params, Mapping) else load_params(params)
-    if isinstance(stored, Checkpoint):
-        base = stored.params
-    elif stored.kind == "vendor" and not (stored.config or given):
-        raise InputError(f"{source} does not hold its params, as no 1.x checkpoint does. Pass the params file too.")
-    else:
-        base = plain(load_params(stored.config)) if stored.kind == "vendor" else {}
-    merged = {**base, **plain(given)} | {"model": {**base.get("model", {}), **plain(given.get("model", {}))}}
+    given = (
+        Params()
+        if params is None
+        else as_params(params, "model")
+        if isinstance(params, Mapping)
+        else load_params(params)
+    )
+    base = _stored_params(stored, has_others=bool(given))
+    merged = {**base, **plain(given)}
+    merged["model"] = {**base.get("model", {}), **plain(given.get("model", {}))}
 
-    name = None if model_fn else model_name(stored, merged["model"])
-    build = model_fn or model_folder(str(name)).module("model").build_model
+    is_reference_model = model_fn is None
+    spec = ModelSpec.of(model_fn or model_folder(model_name(stored, merged["model"])).module("model").build_model)
     if isinstance(stored, Foreign) and stored.kind == "hugging_face":
-        conversion = getattr(build, "conversion", None)
-        if conversion is None or conversion.model_type != stored.config.get("model_type"):
-            raise InputError(f"{Path(inspect.getfile(build)).parent} cannot take the Hugging Face model {source}.")
-        keys = getattr(getattr(build, "params_schema", None), "model_fields", None)
-        theirs = conversion.from_config(stored.config, stored.shapes)
-        merged["model"] = {key: value for key, value in theirs.items() if keys is None or key in keys} | merged["model"]
+        merged["model"] = _hugging_face_keys(spec, stored) | merged["model"]
+    # A user's model may draw tensors that its checkpoint does not hold, so only ours skip their draws.
+    with torch.random.fork_rng(devices=[]), _SkipDraws() if is_reference_model else torch.device("cpu"):
+        model = spec.build(Params(merged, given.problems))
 
-    with torch.random.fork_rng(devices=[]), _SkipDraws() if name else torch.device("cpu"):
-        model = build(Params(merged, getattr(given, "problems", None)).for_section("model"))
-    weights: Any = stored if isinstance(stored, Checkpoint) else converted_for(model, stored)
-    own, heads = model.state_dict().keys(), tuple(getattr(model, "head_prefixes", ()))
-    if isinstance(stored, Foreign):  # another task's head may come along, and is not needed
-        weights.shapes = {
-            key: shape for key, shape in weights.shapes.items() if key in own or not key.startswith(heads)
-        }
+    weights = stored if isinstance(stored, Checkpoint) else _without_other_heads(model, stored)
     load_weights(model, weights)
     return Opened(model.eval(), merged, weights)
+
+
+def _stored_params(stored: Checkpoint | Foreign, has_others: bool) -> dict[str, Any]:
+    if isinstance(stored, Checkpoint):
+        return stored.params
+    if stored.kind == "hugging_face":
+        return {}
+    if not (stored.config or has_others):
+        raise InputError(
+            f"{stored.path} does not hold its params, as no 1.x checkpoint does. Pass the params file too."
+        )
+    return plain(load_params(stored.config))
+
+
+def _hugging_face_keys(spec: ModelSpec, stored: Foreign) -> dict[str, Any]:
+    conversion = spec.conversion
+    if not (conversion and conversion.from_config and conversion.model_type == stored.config.get("model_type")):
+        folder = Path(inspect.getfile(spec.model_fn)).parent
+        raise InputError(f"{folder} cannot take the Hugging Face model {stored.path}.")
+    theirs = conversion.from_config(stored.config, stored.shapes)
+    return {key: value for key, value in theirs.items() if spec.config is None or key in spec.config.model_fields}
+
+
+def _without_other_heads(model: nn.Module, stored: Foreign) -> Converted:
+    """Another task's head may come along, and is not needed."""
+    offer = ModelOffer.of(model)
+    weights = converted(stored, type(model).__name__, offer.conversion, offer.config)
+    own = model.state_dict().keys()
+    weights.shapes = {
+        name: shape for name, shape in weights.shapes.items() if name in own or not name.startswith(offer.head_prefixes)
+    }
+    return weights

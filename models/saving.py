@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 
 from modelzoo.common.checkpoints import file
 from modelzoo.common.data.tokenizer import Tokenizer
+from modelzoo.common.model_spec import ModelOffer
 from modelzoo.console import log
 from modelzoo.errors import InputError
 from modelzoo.files import write_json, write_text
@@ -24,9 +25,9 @@ def write_checkpoint(opened: Opened, assets: dict[str, str], path: Path) -> None
 
 
 def write_hugging_face(opened: Opened, assets: dict[str, str], folder: Path) -> None:
-    model: Any = opened.model
-    conversion = getattr(model, "conversion", None)
-    if conversion is None or conversion.hugging_face is None:
+    model = opened.model
+    conversion = ModelOffer.of(model).conversion
+    if not (conversion and conversion.hugging_face and conversion.to_config):
         raise InputError(f"transformers has no counterpart of {type(model).__name__}. For our format, end DST in .mdl.")
     tensors: dict[str, Any] = {}
     refusal = None
@@ -57,7 +58,7 @@ def write_hugging_face(opened: Opened, assets: dict[str, str], folder: Path) -> 
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write_tokenizer(tokenizer: Tokenizer, model_type: str, folder: Path) -> dict[str, Any]:
+def _write_tokenizer(tokenizer: Tokenizer, model_type: str | None, folder: Path) -> dict[str, Any]:
     """Returns the token ids that belong in config.json."""
     from tokenizers.processors import TemplateProcessing
 

@@ -30,13 +30,20 @@ log.propagate = False
 
 
 @contextmanager
-def warnings_only() -> Iterator[None]:
+def level_kept() -> Iterator[None]:
+    """Undo any `set_level` inside."""
     level = _console.level
-    _console.setLevel(max(level, logging.WARNING))
     try:
         yield
     finally:
         _console.setLevel(level)
+
+
+@contextmanager
+def warnings_only() -> Iterator[None]:
+    with level_kept():
+        _console.setLevel(max(_console.level, logging.WARNING))
+        yield
 
 
 def set_level(level: str) -> None:

@@ -28,6 +28,17 @@ class RunError(ModelZooError, RuntimeError):
     """The input was well formed, but the run failed or the model does not compile."""
 
 
+class ArgumentError(ValueError):
+    """A wrong argument to a layer, schedule or metric. A caller that knows it by another name can say so."""
+
+    def __init__(self, argument: str, problem: str) -> None:
+        super().__init__(argument, problem)
+        self.argument, self.problem = argument, problem
+
+    def __str__(self) -> str:
+        return f"{self.argument}: {self.problem}"
+
+
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` most likely misspells."""
     by_lower = {choice.lower(): choice for choice in choices}

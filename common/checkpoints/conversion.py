@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from modelzoo.common.checkpoints.foreign import Foreign, open_foreign
+from modelzoo.common.checkpoints.foreign import Foreign
+from modelzoo.common.params import Section
 from modelzoo.console import log
 from modelzoo.errors import InputError
 
@@ -91,28 +92,28 @@ class Converted:
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 
 
-def converted_for(model: nn.Module, source: str | Foreign) -> Converted:
-    foreign = open_foreign(source) if isinstance(source, str) else source
-    conversion: Conversion | None = getattr(model, "conversion", None)
+def converted(foreign: Foreign, model_name: str, conversion: Conversion | None, config: Section | None) -> Converted:
+    """The weights under the names of a model that has this conversion and config."""
     if foreign.kind == "vendor":
         own_model = Names({"*": "*"})  # a user's model keeps its own names
         return Converted(foreign, conversion.vendor if conversion else own_model)
     kind = foreign.config.get("model_type")
     if not (conversion and conversion.hugging_face and conversion.from_config and conversion.model_type == kind):
-        raise InputError(f"{foreign.path} is a Hugging Face {kind} model, which {type(model).__name__} cannot take.")
-    _compare_settings(
-        getattr(model, "config", None), conversion.from_config(foreign.config, foreign.shapes), foreign.path
-    )
+        raise InputError(f"{foreign.path} is a Hugging Face {kind} model, which {model_name} cannot take.")
+    theirs = conversion.from_config(foreign.config, foreign.shapes)
+    if config is not None:
+        _compare_settings(config, theirs, foreign.path)
     return Converted(foreign, conversion.hugging_face)
 
 
-def _compare_settings(config: Any, theirs: dict[str, Any], path: str) -> None:
+def _compare_settings(config: Section, theirs: dict[str, Any], path: str) -> None:
     """Weights of the right shape can still be run with the wrong heads or activation."""
     for key, value in theirs.items():
-        if getattr(config, key, value) != value and key in config.fixed_on_resume:
-            raise InputError(f"model.{key} is {getattr(config, key)}, but {path} has {value}. Set it to that.")
-        if getattr(config, key, value) != value and re.search("nonlinearity|epsilon", key):
-            log.warning("model.%s is %s, but %s was trained with %s.", key, getattr(config, key), path, value)
+        ours = getattr(config, key, value)
+        if ours != value and key in config.fixed_on_resume:
+            raise InputError(f"model.{key} is {ours}, but {path} has {value}. Set it to that.")
+        if ours != value and re.search("nonlinearity|epsilon", key):
+            log.warning("model.%s is %s, but %s was trained with %s.", key, ours, path, value)
 
 
 def refuse_unless(config: Any, needed: Mapping[str, Any], architecture: str) -> None:

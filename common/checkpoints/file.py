@@ -6,22 +6,19 @@ writer is ours. The library reads the result.
 
 import json
 import struct
-import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from modelzoo import __version__
 from modelzoo.common.checkpoints import nested
+from modelzoo.common.mdl_file import FORMAT_VERSION, MdlFile, checksum
 from modelzoo.errors import InputError
 from modelzoo.files import atomic
-
-FORMAT_VERSION = 1
 
 _DTYPES = {
     "bool": "BOOL", "uint8": "U8", "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64", "uint16": "U16",
@@ -30,18 +27,21 @@ _DTYPES = {
 }  # fmt: skip
 
 
-class DamagedCheckpoint(InputError):
-    def __init__(self, path: Path, how: str) -> None:
-        super().__init__(f"{path} is damaged: {how}. Use another checkpoint, or copy this one again.")
-        self.how = how
-
-
 def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
-def _checksum(data: bytes | memoryview) -> str:
-    return f"{zlib.crc32(data):08x}"
+def _check_tensor(tensor: Tensor, name: str = "A tensor") -> None:
+    if str(tensor.dtype).removeprefix("torch.") not in _DTYPES or tensor.is_sparse:
+        raise InputError(f"{name} cannot be saved: a checkpoint holds dense tensors of {', '.join(_DTYPES)}.")
+
+
+def check_storable(state: object, owner: str) -> None:
+    """Raise what saving this state would raise, without writing anything."""
+    try:
+        nested.encode(state, _check_tensor)
+    except InputError as error:
+        raise InputError(f"In the state of {owner}: {error}") from None
 
 
 def collect(weights: Mapping[str, Any], state: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -70,19 +70,16 @@ def write(
     entries, offset = {}, 0
     for name in write_order(tensors):
         tensor, dtype = tensors[name], str(tensors[name].dtype).removeprefix("torch.")
-        if dtype not in _DTYPES or tensor.is_sparse:
-            raise InputError(f"{name} cannot be saved: a checkpoint holds dense tensors of {', '.join(_DTYPES)}.")
+        _check_tensor(tensor, name)
         size = tensor.numel() * tensor.element_size()
         entries[name] = {"dtype": _DTYPES[dtype], "shape": list(tensor.shape), "data_offsets": [offset, offset + size]}
         offset += size
-    checksums = dict.fromkeys(entries, _checksum(b""))  # of fixed width, so the header can be rewritten in place
+    checksums = dict.fromkeys(entries, checksum(b""))  # of fixed width, so the header can be rewritten in place
 
     def header() -> bytes:
         layout = {name: [entry["dtype"], entry["shape"], checksums[name]] for name, entry in entries.items()}
         text = json.dumps({"version": FORMAT_VERSION, "written_by": __version__, **description, "tensors": layout})
-        encoded = json.dumps(
-            {"__metadata__": {"modelzoo": text, "crc32": _checksum(text.encode())}, **entries}
-        ).encode()
+        encoded = json.dumps({"__metadata__": {"modelzoo": text, "crc32": checksum(text.encode())}, **entries}).encode()
         encoded += b" " * (-len(encoded) % 8)
         return struct.pack("<Q", len(encoded)) + encoded
 
@@ -90,7 +87,7 @@ def write(
         file.write(header())
         for name in entries:
             data = _bytes_of(read(tensors[name]))
-            checksums[name] = _checksum(data)
+            checksums[name] = checksum(data)
             file.write(data)
         file.seek(0)
         file.write(header())
@@ -109,28 +106,8 @@ def is_ours(path: Path) -> bool:
         return file.read(40)[8:].startswith(b'{"__metadata__": {"modelzoo"')
 
 
-class Checkpoint:
-    """An open checkpoint. Opening checks the header; each tensor is checked as it is read."""
-
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
-        if not self.path.is_file():
-            raise InputError(f"There is no checkpoint {path}. Check the path.")
-        try:
-            with safe_open(self.path, "pt") as file:
-                metadata = file.metadata() or {}
-        except SafetensorError as error:
-            raise DamagedCheckpoint(self.path, "it is truncated, or its header cannot be read") from error
-        text = metadata.get("modelzoo", "")
-        if _checksum(text.encode()) != metadata.get("crc32"):
-            raise DamagedCheckpoint(self.path, "its header does not match its checksum")
-        self.header: dict[str, Any] = json.loads(text)
-        self.fingerprint = metadata["crc32"]  # covers every tensor's checksum
-        if self.header["version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format {self.header['version']}, from modelzoo {self.header['written_by']}; "
-                f"this release reads up to {FORMAT_VERSION}. Upgrade modelzoo."
-            )
+class Checkpoint(MdlFile):
+    """An open checkpoint: its weights, and the state that resumes its run."""
 
     @property
     def step(self) -> int:
@@ -139,11 +116,6 @@ class Checkpoint:
     @cached_property
     def params(self) -> dict[str, Any]:
         return self.state("params") or {}
-
-    @property
-    def assets(self) -> dict[str, str]:
-        """Text files that travel with the weights, such as `tokenizer.json`."""
-        return {name: bytes(data.numpy()).decode() for name, data in (self.state("assets") or {}).items()}
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -160,22 +132,33 @@ class Checkpoint:
             node = node and node["dict"].get(name)
         return nested.decode(node, self.tensor)
 
+    def state_by_key(self, key: str) -> Mapping[str, Any]:
+        """A dict of training state whose values are read only when asked for, so that it never is in memory whole."""
+        return _StoredDict(self.header["state"][key]["dict"], self.tensor)
+
     def tensor(self, name: str) -> Tensor:
-        dtype, shape, checksum = self.header["tensors"][name]
-        try:
-            # Opened for each tensor, since the library maps the file and the pages would add up in memory.
-            with safe_open(self.path, "pt") as file:
-                stored = file.get_slice(name).get_dtype()
-                tensor = file.get_tensor(name).clone()
-        except SafetensorError as error:
-            raise DamagedCheckpoint(self.path, f"{name} cannot be read") from error
-        if [stored, list(tensor.shape), _checksum(_bytes_of(tensor))] != [dtype, shape, checksum]:
-            raise DamagedCheckpoint(self.path, f"{name} does not match its checksum")
+        dtype, mapped = self._read(name, "pt")
+        tensor = mapped.clone()
+        self._verify(name, dtype, tensor.shape, _bytes_of(tensor))
         return tensor
 
     def verify(self) -> None:
         for name in self.header["tensors"]:
             self.tensor(name)
+
+
+class _StoredDict(Mapping[str, Any]):
+    def __init__(self, entries: dict[str, Any], fetch: Callable[[str], Tensor]) -> None:
+        self._entries, self._fetch = entries, fetch
+
+    def __getitem__(self, key: str) -> Any:
+        return nested.decode(self._entries[key], self._fetch)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
 
 def pack_assets(assets: Mapping[str, str]) -> dict[str, Tensor]:

@@ -1,16 +1,21 @@
 """Loading a source of weights into a model."""
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from modelzoo.common.checkpoints.file import Checkpoint
 from modelzoo.console import log
 from modelzoo.errors import InputError, count
 
 
 class Weights(Protocol):
-    path: Any
+    """Weights under our names, read one at a time."""
+
+    @property
+    def path(self) -> Path | str: ...
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]: ...
@@ -29,12 +34,12 @@ def load_weights(
     write: Callable[[Tensor, Tensor], Any] = lambda tensor, value: tensor.detach().copy_(value),
     *,
     strict: bool = True,
-    new_run: bool = False,
+    heads: tuple[str, ...] = (),
 ) -> None:
     """Copy the weights in, one at a time.
 
-    In a `new_run` the model's `head_prefixes` name the weights that belong to one task: those may be absent on
-    either side. Without `strict` any may be.
+    Weights whose names start with one of `heads` belong to one task, so they may be absent on either side. Without
+    `strict` any may be.
     """
     entries = model.state_dict(keep_vars=True)
     own = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
@@ -45,7 +50,6 @@ def load_weights(
             f"No weight in {source.path} matches the model: it has {some(shapes)}, and the model has {some(own)}. "
             "Use a checkpoint of this model."
         )
-    heads = tuple(getattr(model, "head_prefixes", ())) if new_run else ()
     shared = [name for name in shared if own[name].shape == shapes[name] or not name.startswith(heads)]
     if different := [name for name in shared if own[name].shape != shapes[name]]:
         sizes = (f"{name} is {list(shapes[name])} there and {list(own[name].shape)} here" for name in different)
@@ -62,7 +66,7 @@ def load_weights(
                 f"{some(refused)}: in {sides.format(source.path)}. To start a new task from these weights, pass "
                 "--load_checkpoint_states model; to allow any difference, --disable_strict_checkpoint_loading."
             )
-    stored = getattr(source, "header", {}).get("weights", {})
+    stored = source.header["weights"] if isinstance(source, Checkpoint) else {}
     for name in shared:
         twin = covered[id(own[name])]
         if (
@@ -81,5 +85,5 @@ def load_weights(
         for name in covered.values():
             write(own[name], source.weight(name))
     else:  # the model shapes its own state dict, so it has to read it back too
-        extra = getattr(source, "state", lambda key: None)("model_extra") or {}
+        extra = (source.state("model_extra") if isinstance(source, Checkpoint) else None) or {}
         model.load_state_dict({name: source.weight(name) for name in shared} | extra, strict=False)

@@ -1,7 +1,9 @@
 """What a folder of shards says about itself: `data_params.json`, and a checksum for each block of each shard."""
 
+import hashlib
 import json
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,13 @@ ASSET_NAMES = ("tokenizer.json", "tokenizer_config.json", "labels.json")
 def block_checksums(path: Path) -> np.ndarray:
     with path.open("rb") as file:
         return np.array([zlib.crc32(block) for block in iter(lambda: file.read(BLOCK_BYTES), b"")], "<u4")
+
+
+def fingerprint_of(pieces: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()[:16]
 
 
 def checksum_path(shard: Path) -> Path:

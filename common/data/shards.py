@@ -13,7 +13,14 @@ from typing import Any
 import h5py
 import numpy as np
 
-from modelzoo.common.data.manifest import BLOCK_BYTES, checksum_path, damaged, read_assets, read_manifest
+from modelzoo.common.data.manifest import (
+    BLOCK_BYTES,
+    checksum_path,
+    damaged,
+    fingerprint_of,
+    read_assets,
+    read_manifest,
+)
 from modelzoo.errors import InputError, MissingData
 
 MAX_OPEN_FILES = 128
@@ -138,6 +145,13 @@ class Shards:
     @property
     def task(self) -> str | None:
         return self.manifest.get("task")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the content, and not with the folder's name or times. Others' shards go by their sizes."""
+        if self.is_ours:
+            return fingerprint_of(checksum_path(shard.path).read_bytes() for shard in self._shards)
+        return fingerprint_of(f"{shard.path.name} {shard.path.stat().st_size}".encode() for shard in self._shards)
 
     @cached_property
     def assets(self) -> dict[str, str]:

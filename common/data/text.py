@@ -1,27 +1,51 @@
 """What the text models' datasets share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from modelzoo.common.data.loader import BatchDataset
-from modelzoo.common.data.manifest import read_manifest
+from modelzoo.common.data.auto_sizes import fill_auto
+from modelzoo.common.data.dataset import BatchDataset
+from modelzoo.common.data.info import DataInfo
+from modelzoo.common.data.shards import Shards
 from modelzoo.common.data.tokenizer import Tokenizer
-from modelzoo.errors import InputError, MissingData
+from modelzoo.errors import InputError
 
-# For `auto` when compiling without the data.
-STAND_INS = {"vocab_size": 32_000, "max_seq_length": 512, "num_labels": 2, "num_classes": 2, "channels": 3}
+__all__ = ["Table", "TokenDataset", "fill_auto", "without_padding"]
+
 LENGTH_STEP = 8  # cut batches to a multiple of this, so that there are few shapes
+
+
+class Table(Protocol):
+    """Named columns whose rows can be read at random: `Shards`, or one of the vendor's text folders."""
+
+    @property
+    def task(self) -> str | None:
+        """The preprocessing task that made it, if we did."""
+
+    @property
+    def manifest(self) -> dict[str, Any]: ...
+
+    @property
+    def assets(self) -> dict[str, str]: ...
+
+    @property
+    def columns(self) -> Mapping[str, tuple[tuple[int, ...], np.dtype]]:
+        """The shape of one row of each column, and its dtype."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, rows: np.ndarray) -> dict[str, np.ndarray]: ...
 
 
 class TokenDataset(BatchDataset):
     """Rows of token ids from one folder, checked against the model's sizes."""
 
-    def __init__(self, folder: Path, table: Any, vocab_size: int, tasks: Sequence[str]) -> None:
-        """`table` has the methods of `Shards`; `tasks` are the kinds of our shards that suit."""
+    def __init__(self, folder: Path, table: Table, vocab_size: int, tasks: Sequence[str]) -> None:
+        """`tasks` are the kinds of our shards that suit."""
         self.folder, self.table, self.vocab_size = folder, table, vocab_size
         self.assets = table.assets
         if table.task not in (None, *tasks):
@@ -36,6 +60,20 @@ class TokenDataset(BatchDataset):
 
     def __len__(self) -> int:
         return len(self.table)
+
+    def info(self) -> DataInfo:
+        # The vendor's text folders have no checksums, so only a change in their number of rows is noticed.
+        fingerprint = self.table.fingerprint if isinstance(self.table, Shards) else f"{len(self.table)} rows"
+        return DataInfo(str(self.folder), self.assets, fingerprints=(fingerprint,))
+
+    def record_boundary(self, row: int) -> int:
+        def continues_record(row: int) -> bool:
+            before, here = self.table.take(np.array([row - 1, row]))["record"]
+            return before == here
+
+        while "record" in self.table.columns and 0 < row < len(self) and continues_record(row):
+            row += 1
+        return row
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -81,33 +119,3 @@ def without_padding(batch: dict[str, np.ndarray], mask: str, columns: Sequence[s
     longest = int(np.flatnonzero(batch[mask].any(0)).max(initial=0)) + 1
     length = -(-longest // LENGTH_STEP) * LENGTH_STEP
     return {name: np.ascontiguousarray(x[:, :length]) if name in columns else x for name, x in batch.items()}
-
-
-def fill_auto(section: dict[str, Any], facts: dict[str, str], config: Any, params: Any) -> None:
-    """Replace each `auto` in a model section with a fact from the `data_params.json` of the run's data."""
-    run = params.get("runconfig", {})
-    for key in [key for key in facts if section.get(key) == "auto"]:
-        try:
-            section[key] = _fact(key, facts[key], config, params)
-        except MissingData:
-            if not (run.get("compile_only") or run.get("validate_only")):
-                raise
-            section[key] = STAND_INS[facts[key]]
-            params.problems.warnings.append(f"model.{key} is `auto` and there is no data, so {section[key]} stands in.")
-
-
-def _fact(key: str, fact: str, config: Any, params: Any) -> int:
-    trains = params.get("runconfig", {}).get("mode") in (None, "train", "train_and_eval")
-    names = ("predict_input", "eval_input", "train_input")[:: -1 if trains else 1]
-    given = [(name, part[0] if isinstance(part := params[name], list) else part) for name in names if name in params]
-    sources = [(name, part) for name, part in given if part.get("data_dir") or part.get("mixture")] or given
-    if not sources:
-        raise InputError(f"model.{key} is `auto`, but the params name no data to take it from. Give the number.")
-    name, part = sources[0]
-    folder = config.read(params.for_section(name, part), name).folders(params, name)[0]
-    manifest = read_manifest(folder)
-    if (value := manifest.get(fact, manifest.get("processing", {}).get(fact))) is None:
-        raise InputError(
-            f"model.{key} is `auto`, but {folder} has no data_params.json that states it. Give the number."
-        )
-    return value

@@ -12,6 +12,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from modelzoo.common import hub
+from modelzoo.common.mdl_file import MdlFile
 from modelzoo.common.text_files import TextFile
 from modelzoo.errors import InputError
 
@@ -167,17 +168,6 @@ def _byte_pairs(first: Path, second: Path) -> str:
     return built.to_str()
 
 
-def _checkpoint_assets(path: Path) -> dict[str, str]:
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, "numpy") as file:
-            stored = json.loads(file.metadata()["modelzoo"])["state"]["assets"]["dict"]
-            return {name: file.get_tensor(entry["tensor"]).tobytes().decode() for name, entry in stored.items()}
-    except (SafetensorError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is not one of our checkpoints, or is damaged, so it gives no tokenizer.") from error
-
-
 def find_assets(source: str) -> dict[str, str]:
     """The tokenizer's files, and `labels.json` if it is there, from any source that `load_tokenizer` takes."""
     path = Path(source).expanduser()
@@ -185,12 +175,12 @@ def find_assets(source: str) -> dict[str, str]:
         return {"tokenizer.json": _byte_pairs(*(Path(part).expanduser() for part in source.split(",", 1)))}
     if path.is_file():
         if path.suffix == ".mdl":
-            return _checkpoint_assets(path)
+            return MdlFile(path).assets
         if path.name in ("merges.txt", "vocab.json", "vocab.bpe", "encoder.json"):
             return _folder_assets(hub.Folder(str(path.parent)), skip_json=True)
         return {"tokenizer.json": _text(path) if path.suffix == ".json" else word_pieces(_lines(path))}
     if saved := sorted(path.glob("checkpoint_*.mdl"), key=lambda file: (len(file.name), file.name)):
-        return _checkpoint_assets(saved[-1])
+        return MdlFile(saved[-1]).assets
     return _folder_assets(hub.Folder(source))
 
 

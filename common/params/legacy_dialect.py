@@ -1,9 +1,9 @@
 """The legacy dialects. The short paths are those of legacy 2.x, so this renames older keys and drops idle ones."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from modelzoo.common.params.problems import Key, Problems, origin_of, written
+from modelzoo.common.params.problems import Key, KeyPath, Problems, dotted, origin_of, written
 from modelzoo.errors import nearest
 
 DATA_SECTIONS = ("train_input", "eval_input", "predict_input")
@@ -22,6 +22,21 @@ _PAIRS = {
     "etas": (("eta1", "eta2"), (0.5, 1.2)),
     "step_sizes": (("step_size_min", "step_size_max"), (1e-6, 50)),
 }
+# Older names of a schedule's arguments, each used only where the schedule has the new name and lacks the old one.
+SCHEDULE_SPELLINGS = {
+    "total_iters": ("steps", "decay_steps"),
+    "learning_rates": ("values",),
+    "milestones": ("boundaries",),
+    "T_max": ("t_max",),
+    "T_0": ("t_0",),
+    "T_mult": ("t_mult",),
+    "learning_rate": ("initial_learning_rate", "base_lr", "val"),
+    "initial_learning_rate": ("learning_rate", "base_lr"),
+    "base_lr": ("learning_rate", "initial_learning_rate"),
+    "gamma": ("decay_rate",),
+    "decay_rate": ("gamma",),
+}
+_IDLE_IN_SCHEDULES = ("alpha", "disable_lr_steps_reset", "initial_learning_rate")
 # Keys that steer a real cluster, or that the Cerebras Model Zoo accepts and never reads.
 NO_EFFECT = {
     "runconfig": """num_workers_per_csx num_wgt_servers max_wgt_servers num_act_servers max_act_per_csx mgmt_address
@@ -109,6 +124,22 @@ def normalise(
             put(key, "runconfig.load_checkpoint_states", "model")
             put(key, "runconfig.disable_strict_checkpoint_loading", True)
     _drop_idle(data, problems)
+
+
+def respell_schedule(schedule: dict[str, Any], arguments: Collection[str], path: KeyPath, problems: Problems) -> None:
+    """Bring a schedule's keys, in place, to the `arguments` that its class takes."""
+    for new, olds in SCHEDULE_SPELLINGS.items():
+        if new not in arguments and new != "total_iters":  # any stage of a sequence may state its length
+            continue
+        for old in olds:
+            if old in schedule and old not in arguments:
+                value = schedule.pop(old)
+                if schedule.setdefault(new, value) != value:
+                    problems.no_effect.append(dotted((*path, old)))
+    for key in _IDLE_IN_SCHEDULES:
+        if key in schedule and key not in arguments:
+            problems.no_effect.append(f"the schedule's {key}")
+            del schedule[key]
 
 
 def _sections(data: dict[str, Any], problems: Problems) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from modelzoo.common.params import legacy_dialect, trainer_dialect, yaml_file
 from modelzoo.common.params.legacy_dialect import SECTIONS
-from modelzoo.common.params.problems import Key, Problems
+from modelzoo.common.params.problems import Key, Origin, Problems
 from modelzoo.common.params.view import Params, plain
 from modelzoo.errors import InputError, suggest
 
@@ -29,7 +29,7 @@ def read_params(
     data = plain(source) if isinstance(source, Mapping) else yaml_file.read_file(Path(source).expanduser(), problems)
     legacy_dialect.check_layout(data, problems)
     settings = [_parse_override(override, problems) for override in overrides]
-    settings += [([Key("runconfig"), Key.at(name, f"--{name}")], value) for name, value in flags.items()]
+    settings += [([Key("runconfig"), Key.at(name, Origin(f"--{name}"))], value) for name, value in flags.items()]
     for path, value in settings:
         if path[0] == "trainer":
             _assign(data, path, value)
@@ -50,6 +50,7 @@ def read_params(
 
 
 def as_params(params: Mapping[str, Any], section: str) -> Params:
+    """Params as they are, or translated from a dict. A dict without sections is taken as the section `section`."""
     if isinstance(params, Params):
         return params
     return load_params(params if {"trainer", *SECTIONS} & params.keys() else {section: params})
@@ -68,7 +69,7 @@ def _parse_override(override: str, problems: Problems) -> tuple[list[Key], Any]:
         text[:1] in tuple("[{'\"") or text.replace(".", "").replace("-", "").replace("+", "").replace("_", "").isalnum()
     )
     value = yaml_file.parse(text, f"--set {name}", problems, numbered=False) if simple or not text else text
-    return [Key.at(part, "--set") for part in parts], value
+    return [Key.at(part, Origin("--set")) for part in parts], value
 
 
 def _assign(node: Any, path: Sequence[Key], value: Any) -> None:

@@ -1,17 +1,20 @@
 """The keys of the harness itself."""
 
 import math
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from modelzoo.common.params.section import Count, Invalid, Positive, Section
 
-Mode = Literal["train", "eval", "train_and_eval", "eval_all", "predict"]
+Mode = Literal["train", "eval", "train_and_eval", "eval_all", "predict", "analyze_input"]
 STATES = ("model", "optimizer", "global_step", "dataloader", "grad_scaler", "random", "callbacks")
 
 
 class RunConfig(Section):
+    """The `runconfig` section: what the harness does, where, and for how long."""
+
     model_dir: Annotated[str, Field(min_length=1)] = "./model_dir"
     """Where checkpoints, logs and reports go."""
     mode: Mode | None = None
@@ -122,6 +125,10 @@ class RunConfig(Section):
         if isinstance(self.checkpoint_path, list) and self.mode != "eval_all":
             raise Invalid("checkpoint_path", "only mode eval_all takes several checkpoints.")
         return self
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.model_dir).expanduser()
 
     @property
     def states(self) -> set[str]:

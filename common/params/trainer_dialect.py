@@ -32,7 +32,7 @@ INIT_PARTS = {
     | _under("optimizer", "loss_scaling_factor", "initial_loss_scale", "steps_per_increase", "min_loss_scale")
     | _under("optimizer", "max_loss_scale", "max_gradient_norm", "max_gradient_value", "log_loss_scale"),
 }
-_INIT_VALUES = {"device": "runconfig.target_device"} | _under("runconfig", "model_dir", "seed")
+INIT_VALUES = {"device": "runconfig.target_device"} | _under("runconfig", "model_dir", "seed")
 
 _MICRO_BATCH = "csx.performance.micro_batch_size"
 _SWITCHES = {"CheckLoss": "runconfig.check_loss_values", "ComputeNorm": "optimizer.log_summaries"}
@@ -133,8 +133,8 @@ class _Translation:
             if name in init:
                 self.out[written(init, name)] = dict(self.mapping(init, name)) if name == "model" else {}
         for key, value in init.items():
-            if key in _INIT_VALUES:
-                self.put(_INIT_VALUES[key], key, value)
+            if key in INIT_VALUES:
+                self.put(INIT_VALUES[key], key, value)
             elif key in INIT_PARTS:
                 self.part(key, self.mapping(init, key))
             elif key == "optimizer":
@@ -145,7 +145,7 @@ class _Translation:
             elif key == "sparsity":
                 self.out[key] = value
             elif key not in ("model", "schedulers"):
-                known = ("model", "optimizer", "schedulers", "callbacks", "loggers", *_INIT_VALUES, *INIT_PARTS)
+                known = ("model", "optimizer", "schedulers", "callbacks", "loggers", *INIT_VALUES, *INIT_PARTS)
                 self.unknown(key, "init", known)
         if init.get("precision") is not None:
             self.out.setdefault("model", {}).setdefault("mixed_precision", True)

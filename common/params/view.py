@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from modelzoo.common.params.legacy_dialect import NO_EFFECT, SECTIONS
-from modelzoo.common.params.problems import Problems
+from modelzoo.common.params.problems import Problem, Problems
 from modelzoo.errors import InputError, nearest
 
 # Keys that sit in a user's sections and that the harness itself acts on.
@@ -29,6 +29,8 @@ def plain(value: Any) -> Any:
 
 
 class MissingKey(InputError, KeyError):
+    """The user's code reads a key that the params lack."""
+
     __str__ = Exception.__str__  # KeyError's would put the message in quotes
 
 
@@ -40,15 +42,18 @@ class Tracked(dict[str, Any]):
         self.name, self.problems = name, problems
         self.asked: set[str] = set()
 
+    def mark_all_read(self) -> None:
+        self.asked |= dict.keys(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        self.asked |= set(self)  # reads of a copy cannot be seen
+        self.mark_all_read()  # reads of a copy cannot be seen
         return dict, (plain(self),)
 
     def __missing__(self, key: str) -> Any:
         match = nearest(str(key), [str(name) for name in dict.keys(self) - self.asked])
         origin = self.problems.origin((self.name, match or key))
         hint = f"There is a `{match}`: is that a misspelling?" if match else "Add it."
-        raise MissingKey(f"{origin}: the code reads {self.name}.{key}, which is not set. {hint}".lstrip(": "))
+        raise MissingKey(Problem(f"the code reads {self.name}.{key}, which is not set. {hint}", origin))
 
     def __getitem__(self, key: str) -> Any:
         self.asked.add(key)
@@ -72,11 +77,11 @@ class Tracked(dict[str, Any]):
         return super().setdefault(key, default)
 
     def __iter__(self) -> Iterator[str]:
-        self.asked |= dict.keys(self)
+        self.mark_all_read()
         return super().__iter__()
 
     def items(self) -> Any:
-        self.asked |= dict.keys(self)
+        self.mark_all_read()
         return super().items()
 
     def check_unread(self) -> list[str]:
@@ -89,6 +94,20 @@ class Tracked(dict[str, Any]):
         return [f"{self.name}.{key}" for key in unread]
 
 
+class Resolved:
+    """The typed sections made so far. Each is found by its content, so one that a user's code edits is read afresh."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[tuple[type, str, Any], object]] = []
+
+    def add(self, schema: type, name: str, section: Mapping[str, Any], typed: object) -> None:
+        self._entries.append(((schema, name, plain(section)), typed))
+
+    def find(self, schema: type, name: str, section: Mapping[str, Any]) -> object | None:
+        wanted = (schema, name, plain(section))
+        return next((typed for key, typed in self._entries if key == wanted), None)
+
+
 class Params(dict[str, Any]):
     """The sections by their short names. A callable may also read its own section's keys directly."""
 
@@ -96,10 +115,31 @@ class Params(dict[str, Any]):
         self, sections: Mapping[str, Any] = {}, problems: Problems | None = None, own: str | None = None
     ) -> None:
         super().__init__(sections)
-        self.problems, self.own = problems or Problems(), own
+        self.problems = problems or Problems()
+        self.own = own
+        self.resolved = Resolved()
 
     def for_section(self, name: str, section: Mapping[str, Any] | None = None) -> "Params":
-        return Params({**self, name: self.get(name, {}) if section is None else section}, self.problems, name)
+        """The view for the callable that reads `name`. `section` picks one of several evaluation sets."""
+        view = Params({**self, name: self.get(name, {}) if section is None else section}, self.problems, name)
+        view.resolved = self.resolved
+        return view
+
+    @property
+    def trains(self) -> bool:
+        """Whether the run reads the training data, as it does by default."""
+        return self._run_setting("mode") not in ("eval", "eval_all", "predict")
+
+    @property
+    def predicts(self) -> bool:
+        return self._run_setting("mode") == "predict"
+
+    @property
+    def compiles_only(self) -> bool:
+        return bool(self._run_setting("compile_only") or self._run_setting("validate_only"))
+
+    def _run_setting(self, key: str) -> object:
+        return self.get("runconfig", {}).get(key)
 
     def _holder(self, key: str) -> dict[str, Any] | None:
         return None if self.own is None or key in SECTIONS else super().__getitem__(self.own)

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from modelzoo.common.params.problems import Key, Problems, origin_of, written
+from modelzoo.common.params.problems import Key, Origin, Problems, origin_of, written
 from modelzoo.common.text_files import TextFile
 from modelzoo.errors import InputError
 
@@ -47,7 +47,7 @@ class _Composer(yaml.BaseLoader):
 def read_file(path: Path, problems: Problems) -> dict[str, Any]:
     if not path.exists() or path.is_dir():
         raise InputError(f"There is no params file {path.absolute()}. Check the path.")
-    problems.origins[()] = str(path)
+    problems.origins[()] = Origin(str(path))
     data = parse(TextFile(path).text(MAX_CHARS), str(path), problems)
     if data is None:
         raise InputError(
@@ -80,8 +80,8 @@ class _Reader:
         self.text, self.name, self.problems, self.numbered = text, name, problems, numbered
         self.values = 0
 
-    def where(self, line: int) -> str:
-        return f"{self.name}:{line + 1}" if self.numbered else self.name
+    def where(self, line: int) -> Origin:
+        return Origin(self.name, line + 1 if self.numbered else 0)
 
     def explain(self, error: yaml.MarkedYAMLError) -> str:
         lines = self.text.split("\n")
@@ -161,7 +161,7 @@ class _Reader:
         return own | {key: value for key, value in inherited.items() if key not in own}
 
     def duplicate(self, key: Any, mapping: dict[Any, Any], value: Any) -> None:
-        first = origin_of(written(mapping, key)).rpartition(":")[2]
+        first = origin_of(written(mapping, key)).line
         if mapping[key] == value:
             self.problems.warnings.append(f"{origin_of(key)}: `{key}` repeats line {first}, with the same value.")
         else:

@@ -1,50 +1,75 @@
 """Cutting a step's batches into micro-batches, and weighting each so that their sum is the whole step's loss."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from modelzoo.common.model_spec import LossCount
 from modelzoo.device.ranks import Ranks
+from modelzoo.device.torch_internals import (
+    deregister_pytree_node,
+    is_pytree_node,
+    register_pytree_node,
+    tree_leaves,
+    tree_map,
+)
 from modelzoo.errors import InputError
+
+_registered: list[type] = []  # the users' classes that torch has been taught to look inside
+_open_blocks: list[None] = []  # one entry for each `nestable_batches`, on any thread
 
 
 class Batch(NamedTuple):
+    """What a loader gave, or a part of it, and how many samples that is."""
+
     data: Any
     rows: int  # 0 marks a filler, which a rank without rows runs to keep in step with the others
 
 
+@contextmanager
+def nestable_batches() -> Iterator[None]:
+    """When the last such block ends, torch forgets what `make_nestable` has taught it."""
+    _open_blocks.append(None)
+    try:
+        yield
+    finally:
+        _open_blocks.pop()
+        while _registered and not _open_blocks:
+            deregister_pytree_node(_registered.pop())
+
+
 def make_nestable(data: Any) -> None:
     """Teach torch to look inside the parts of a batch that are dataclasses, or mappings of their own kind."""
-    for leaf in pytree.tree_leaves(data):
+    for leaf in tree_leaves(data):
         if not isinstance(leaf, Tensor | type) and (dataclasses.is_dataclass(leaf) or isinstance(leaf, Mapping)):
-            _register(leaf)
+            _register(type(leaf))
             make_nestable(leaf)
 
 
-def _register(data: Any) -> None:
-    kind: Any = type(data)
-    if kind in pytree.SUPPORTED_NODES:
-        return
-    if dataclasses.is_dataclass(data):
-        pytree.register_pytree_node(
-            kind,
-            lambda x: (list(vars(x).values()), list(vars(x))),
-            lambda xs, keys: kind(**dict(zip(keys, xs, strict=True))),
-        )
-    else:
-        pytree.register_pytree_node(
-            kind, lambda x: (list(x.values()), list(x)), lambda xs, keys: kind(dict(zip(keys, xs, strict=True)))
-        )
+def _register(kind: Any) -> None:
+    is_dataclass = dataclasses.is_dataclass(kind)
+
+    def flatten(data: Any) -> tuple[list[Any], list[str]]:
+        parts = vars(data) if is_dataclass else data
+        return list(parts.values()), list(parts)
+
+    def unflatten(values: Any, names: list[str]) -> Any:
+        parts = dict(zip(names, values, strict=True))
+        return kind(**parts) if is_dataclass else kind(parts)
+
+    if not is_pytree_node(kind):
+        register_pytree_node(kind, flatten, unflatten)
+        _registered.append(kind)
 
 
 def count_rows(data: Any) -> int:
     """The first axis of the batch's first tensor."""
     make_nestable(data)
-    return next((len(leaf) for leaf in pytree.tree_leaves(data) if isinstance(leaf, Tensor) and leaf.dim()), 1)
+    return next((len(leaf) for leaf in tree_leaves(data) if isinstance(leaf, Tensor) and leaf.dim()), 1)
 
 
 def take_rows(batch: Batch, rows: slice) -> Batch:
@@ -58,11 +83,9 @@ def take_rows(batch: Batch, rows: slice) -> Batch:
             return len(item) == batch.rows and all(isinstance(entry, str) for entry in item)
         return isinstance(item, Tensor) and item.dim() > 0 and len(item) == batch.rows
 
-    if not any(map(is_column, pytree.tree_leaves(batch.data))) or count_rows(batch.data) != batch.rows:
+    if not any(map(is_column, tree_leaves(batch.data))) or count_rows(batch.data) != batch.rows:
         raise InputError("A batch can be split only if its tensors have one row per sample along their first axis.")
-    return Batch(
-        pytree.tree_map(lambda item: item[rows] if is_column(item) else item, batch.data, is_leaf=is_column), taken
-    )
+    return Batch(tree_map(lambda item: item[rows] if is_column(item) else item, batch.data, is_leaf=is_column), taken)
 
 
 def split(batches: list[Batch], size: int | None) -> list[Batch]:
@@ -73,35 +96,41 @@ def split(batches: list[Batch], size: int | None) -> list[Batch]:
     ]
 
 
-def loss_counts(model: nn.Module, batch: Batch) -> Tensor:
+def loss_counts(loss_count: LossCount | None, batch: Batch) -> Tensor:
     """What the model's mean loss is a mean over: rows, unless it defines `loss_count(batch)`."""
-    counter: Any = getattr(model, "loss_count", None)
-    counts = counter(batch.data) if counter else None
-    if isinstance(counts, tuple):
-        counts = [float(count) for count in counts]
-    return torch.as_tensor(batch.rows if counts is None else counts, dtype=torch.float64).cpu() * bool(batch.rows)
+    counts = loss_count(batch.data) if loss_count else None
+    numbers = [float(count) for count in counts] if isinstance(counts, tuple) else counts
+    counted = torch.as_tensor(batch.rows if numbers is None else numbers, dtype=torch.float64).cpu()
+    return counted if batch.rows else torch.zeros_like(counted)
 
 
-def count_shape(model: nn.Module, batch: Batch) -> tuple[int, ...]:
+def count_shape(loss_count: LossCount | None, batch: Batch) -> tuple[int, ...]:
     """The shape of `loss_counts`, found without reading the batch, which may have no data."""
-    counts = getattr(model, "loss_count", lambda data: None)(batch.data)
+    counts = loss_count(batch.data) if loss_count else None
     return (len(counts),) if isinstance(counts, tuple) else ()
 
 
-def weigh(model: nn.Module, pieces: list[Batch], ranks: Ranks) -> list[tuple[Batch, Tensor]]:
-    """Each piece with its share of the step's loss, over all ranks. Every rank gets as many pieces as the others."""
-    if len(pieces) == ranks.size == 1 and not hasattr(model, "loss_count"):
+def weigh(loss_count: LossCount | None, pieces: list[Batch], ranks: Ranks) -> list[tuple[Batch, Tensor]]:
+    """Each piece with its share of the step's loss, over all ranks.
+
+    A piece's loss is a mean over its own tokens or rows. Weighted by its share of all of them, the pieces' losses and
+    gradients sum to the whole batch's, however unevenly it was cut. Every rank gets as many pieces as the others,
+    since each backward pass may wait for an all-reduce.
+    """
+    is_whole = len(pieces) == ranks.size == 1
+    if is_whole and loss_count is None:
         return [(pieces[0], torch.ones(()))]
-    counts = [loss_counts(model, piece) for piece in pieces]
+    counts = [loss_counts(loss_count, piece) for piece in pieces]
     total = ranks.sum(sum(counts[1:], counts[0]))
     weighed = [(piece, (count / total).nan_to_num(0).float()) for piece, count in zip(pieces, counts, strict=True)]
-    if len(weighed) == ranks.size == 1 and total.all():
+    if is_whole and total.all():
         return weighed
+
     # A piece with nothing to count would give 0/0, so it is left out, or a real one stands in for it at no weight.
     weighed = [(piece, share) for piece, share in weighed if share.any()]
-    most = max(int(length) for length in ranks.gather(str(len(weighed)).encode()))
-    filler = Batch((weighed[0][0] if weighed else pieces[0]).data, 0), torch.zeros(total.shape)
-    return weighed + [filler] * (most - len(weighed))
+    stand_in = weighed[0][0] if weighed else pieces[0]
+    filler = Batch(stand_in.data, rows=0), torch.zeros(total.shape)
+    return weighed + [filler] * (ranks.max(len(weighed)) - len(weighed))
 
 
 def weighted_loss(model: nn.Module, data: Any, share: Tensor) -> Tensor:

@@ -1,62 +1,51 @@
-"""`--validate_only` and `--compile_only`: compile a model that has no weights, on data that need not exist."""
+"""Telling the device which steps a run will take, and publishing what it says of them."""
 
-import json
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
 
 import torch
-from torch import nn
 
-from modelzoo.common.params.section import schema_of
-from modelzoo.common.trainer import randomness
-from modelzoo.common.trainer.batches import Batch, count_rows, weighted_loss
-from modelzoo.common.trainer.evaluation import example_inputs
+from modelzoo.common.trainer.batches import Batch, count_shape, weighted_loss
+from modelzoo.common.trainer.inputs import Input
 from modelzoo.common.trainer.results import Results
-from modelzoo.common.trainer.session import make_model
-from modelzoo.common.trainer.settings import Code, Settings
+from modelzoo.common.trainer.run import Run
 from modelzoo.common.trainer.stream import BatchStream, short_last_batch
-from modelzoo.console import log
-from modelzoo.device import Device, Workload
-from modelzoo.errors import MissingData
+from modelzoo.device import Compiled, PlanCache, Workload, publish_report
+from modelzoo.files import cache_dir
 
 
-def without_weights(code: Code, settings: Settings) -> nn.Module:
-    try:
-        with torch.device("meta"):
-            model = make_model(code, settings)
-    except (RuntimeError, NotImplementedError, TypeError) as error:
-        if "meta" not in str(error).lower():
-            raise
-        log.info("The model reads tensor values while it is built, so it is compiled with real weights.")
-        model = make_model(code, settings)
-    return model
+def workload(run: Run, source: Input, first_batch: Callable[[], Batch]) -> Workload:
+    """The step for one loader. Only a device that compiles ahead asks for `first_batch`."""
+    training = source is run.inputs.training
+
+    def example() -> tuple[object, torch.Tensor]:
+        batch = first_batch()
+        return batch.data, torch.ones(count_shape(run.offer.loss_count, batch))
+
+    short_batch = short_last_batch(source.loader) if training else None
+    return Workload(weighted_loss, example, training, source.section.micro_batch_size, short_batch)
 
 
-def compile_run(code: Code, settings: Settings, device: Device) -> Results:
-    seed = settings.run.seed or 0
-    randomness.seed_run(seed)
-    settings.complete(code)
-    model = device.adopt(without_weights(code, settings))
-    workloads = []
-    for name, reader, section in reversed(settings.sections(code)[1:]):
-        params, schema, short = settings.params.for_section(name, section), schema_of(reader), None
-        try:
-            loader = reader(params) if reader else None
-            if loader is None:
-                continue
-            stream = BatchStream(loader, seed, device.ranks)
-            batch, short = stream.next(), short_last_batch(loader)
-            stream.close()
-        except MissingData:
-            example: Any = getattr(schema and schema.read(params, name), "example_batch", None)
-            if example is None:
-                raise
-            with torch.device("meta"):
-                data = example(params)
-            batch = Batch(data, count_rows(data))
-        inputs, training = example_inputs(model, batch), name == "train_input"
-        size = settings.micro_batch_size(section)
-        workloads.append(Workload(weighted_loss, partial(tuple, inputs), training, size, short if training else None))
-    settings.report_idle_keys(code, device)
-    device.compile(workloads)
-    return Results(settings.model_dir, report=json.loads((settings.model_dir / "compile" / "report.json").read_text()))
+def compile_workloads(run: Run, workloads: Sequence[Workload]) -> Compiled:
+    """Raises `RunError`, after writing the report, if the model does not compile."""
+    config = run.spec.config
+    cache = PlanCache(Path(config.compile_dir).expanduser() if config.compile_dir else cache_dir() / "compile")
+    compiled = run.device.compile(workloads, validate_only=config.validate_only, cache=cache)
+    if compiled.report is not None:
+        publish_report(compiled.report, run.spec.model_dir, brief=not run.spec.compiles_only)
+    return compiled
+
+
+def compile_only(run: Run) -> Results:
+    """For `--validate_only` and `--compile_only`, whose model has no weights and whose data need not exist."""
+
+    def first_batch_of(source: Input) -> Callable[[], Batch]:
+        with closing(BatchStream(source.loader, run.seed, run.device.ranks)) as stream:
+            batch = stream.next()
+        return lambda: batch
+
+    run.model.train()
+    report = compile_workloads(run, [workload(run, source, first_batch_of(source)) for source in run.inputs]).report
+    assert report is not None
+    return Results(run.spec.model_dir, report=report.to_dict())

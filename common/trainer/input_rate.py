@@ -1,32 +1,34 @@
-"""How fast a PyTorch loader is, for `modelzoo analyze-input`."""
+"""Mode `analyze_input`: how fast a PyTorch loader is."""
 
 import copy
 import time
 import warnings
 from contextlib import closing
-from typing import Any, NoReturn
+from typing import Any
 
 from torch.utils.data import DataLoader
 
 from modelzoo.common import input_analysis
-from modelzoo.common.trainer.compiling import compile_run
-from modelzoo.common.trainer.settings import Code, Settings
+from modelzoo.common.trainer.compiling import compile_only
+from modelzoo.common.trainer.results import Results
+from modelzoo.common.trainer.run import Run
 from modelzoo.common.trainer.stream import BatchStream
-from modelzoo.device import Device
 
 
-def analyze_input(code: Code, settings: Settings, device: Device, request: input_analysis.Request) -> NoReturn:
-    assert code.train_data_fn is not None
-    settings.complete(code)
-    loader = code.train_data_fn(settings.params.for_section("train_input"))
-    report = compile_run(code, settings, device).report or {}
+def analyze_input(run: Run) -> Results:
+    """Compile for the device's estimated rate, then time the training loader against it."""
+    assert run.inputs.training is not None
+    request = input_analysis.requested.get() or input_analysis.Request()
+    loader = run.inputs.training.loader
+    current_workers = getattr(loader, "num_workers", 0)
+    results = compile_only(run)
 
     def measure(workers: int) -> float | None:
-        if type(loader) is not DataLoader and workers != getattr(loader, "num_workers", 0):
+        if type(loader) is not DataLoader and workers != current_workers:
             return None
         with (
             warnings.catch_warnings(action="ignore"),
-            closing(BatchStream(_with_workers(loader, workers), 0, device.ranks)) as stream,
+            closing(BatchStream(_with_workers(loader, workers), 0, run.device.ranks)) as stream,
         ):
             for _ in range(workers or 1):
                 stream.next()
@@ -35,9 +37,8 @@ def analyze_input(code: Code, settings: Settings, device: Device, request: input
                 seen += stream.next().rows
         return seen / spent
 
-    input_analysis.analyze(
-        request, report, measure, getattr(loader, "num_workers", 0), settings.model_dir, as_tasks=False
-    )
+    input_analysis.analyze(request, results.report or {}, measure, current_workers, run.spec.model_dir, as_tasks=False)
+    return results
 
 
 def _with_workers(loader: Any, workers: int) -> Any:

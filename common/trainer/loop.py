@@ -1,215 +1,284 @@
 """The training loop. It is the same for every model and device."""
 
+import math
 import signal
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from modelzoo.common.data.info import DataInfo
 from modelzoo.common.pytorch import summaries
-from modelzoo.common.pytorch.optim.groups import build_optimizer
-from modelzoo.common.trainer import state
+from modelzoo.common.trainer import randomness
 from modelzoo.common.trainer.batches import Batch, split, weigh, weighted_loss
-from modelzoo.common.trainer.callbacks import Callback
-from modelzoo.common.trainer.evaluation import Evaluator, example_inputs, summed_metrics
-from modelzoo.common.trainer.loss_scale import LossScale
+from modelzoo.common.trainer.callbacks import Callback, listeners
+from modelzoo.common.trainer.checkpointing import Checkpointing, EvaluationStatus
+from modelzoo.common.trainer.compiling import workload
+from modelzoo.common.trainer.ending import write_final_evaluation
+from modelzoo.common.trainer.evaluation import Evaluator, summed_metrics
+from modelzoo.common.trainer.optimization import Optimization
 from modelzoo.common.trainer.profile import Profile
-from modelzoo.common.trainer.results import read_records
-from modelzoo.common.trainer.session import Session
+from modelzoo.common.trainer.reporter import Reporter
+from modelzoo.common.trainer.results import recorded_evaluation
+from modelzoo.common.trainer.run import Run
 from modelzoo.common.trainer.signals import stop_requests
-from modelzoo.common.trainer.stream import BatchStream, short_last_batch
+from modelzoo.common.trainer.state import Stateful
+from modelzoo.common.trainer.stream import BatchStream
 from modelzoo.console import log, progress
 from modelzoo.device import Workload
 from modelzoo.device.host import discarding_host_calls
-from modelzoo.errors import RunError
+from modelzoo.errors import InputError, RunError
 
 
 class Trainer:
-    def __init__(self, session: Session, evaluator: Evaluator, callbacks: Sequence[Callback], last_step: int) -> None:
-        assert session.settings.recipe is not None
-        self.session, self.evaluator, self.callbacks = session, evaluator, callbacks
-        self.run, self.recipe, self.device = session.settings.run, session.settings.recipe, session.device
-        self.model = self.device.model
-        with self.device.placing():
-            self.optimizer, self.schedules = build_optimizer(self.model, self.recipe)
-        self.loss_scale = LossScale(self.recipe.config, self.device)
-        self.stream = BatchStream(
-            session.train_loader, session.seed, self.device.ranks, self.run.steps_per_epoch, self.device.asynchronous
-        )
-        self.step, self.last_step = session.start.step, last_step
-        self.micro_batch_size: int | None = None
-        self.checkpoint = session.start.resumed.path if session.start.resumed else None
-        self.signal: int | None = None
-        self.profile = Profile(session.settings.model_dir, self.run.profile and self.device.ranks.leads)
-        self._stopping = False
-        self._unchecked: list[tuple[int, Tensor]] = []
-        self._rows, self._seconds = 0, 0.0  # since the last log line
-        state.restore(self, session.start)
+    """Takes a built run from its first step to its last: it updates, logs, saves and evaluates, and calls the callbacks.
 
-    def fit(self) -> None:
-        run, reporter = self.run, self.session.reporter
-        evaluates = bool(self.session.eval_loaders)
-        reporter.rewind(self.step)
-        self._check_rate()
+    `fit` is the whole loop and `train_step` one update. The arithmetic is the `Stepper`'s, on whichever device.
+    Callbacks see this object through the protocol `Training`.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        info: DataInfo,
+        reporter: Reporter,
+        evaluator: Evaluator,
+        callbacks: Sequence[Callback],
+        last_step: int,
+    ) -> None:
+        assert run.spec.recipe and run.inputs.training
+        self.run, self.reporter, self.evaluator, self.callbacks = run, reporter, evaluator, callbacks
+        self.config, self.recipe, self.device = run.spec.config, run.spec.recipe, run.device
+        self.step, self.last_step = run.start.step, last_step
+        self.micro_batch_size: int | None = None  # the device's compile decides it
+        self.signal: int | None = None  # the one that stopped the run
+
         self.model.train()
-        self._notify("on_train_start")
-        with (
-            stop_requests() as requests,
-            closing(self.stream),
-            closing(self.profile),
-            progress("train", self.last_step, self.step) as show,
-        ):
-            if run.save_initial_checkpoint and not self.session.start.resumed:
-                self.save()
-            if evaluates and evaluation_is_owed(self.session, self.last_step):
-                self.evaluate(requests)
-            while self.step < self.last_step and not self._stopping:
-                began = time.perf_counter()
-                is_log_step = _due(self.step + 1, run.log_steps, self.last_step)
-                with self.profile.phase("data"):
-                    batches = [self.stream.next() for _ in range(self.recipe.config.grad_accum_steps)]
-                with summaries.collecting(is_log_step) as collected:
-                    loss, extras = self.train_step(batches)
-                self.step += 1
-                self._check(loss, now=is_log_step)
-                self._rows += sum(batch.rows for batch in batches)
-                self._seconds += time.perf_counter() - began
-                if is_log_step:
-                    self.log(loss, extras, collected)
-                self._notify("on_step_end", loss)
-                self.profile.step()
-                show(self.step, f"step {self.step}/{self.last_step}")
-
-                self._heed(requests)
-                # Saving comes first, so that a failure in evaluation costs no training.
-                if _due(self.step, run.checkpoint_steps, self.last_step):
-                    self.save()
-                if evaluates and run.evaluates_at(self.step, self.last_step) and not self.signal:
-                    self.evaluate(requests)
-            if self._stopping and self.step > self.session.start.step:
-                self.save()
-        if not evaluates and (metrics := summed_metrics(self.device)):  # ones that the model updates in training
-            log.info("Metrics over the training steps: %s", ", ".join(f"{k} {v:.5g}" for k, v in metrics.items()))
-            reporter.scalars("train", self.step, metrics)
-        self._notify("on_train_end")
-
-    def train_step(self, batches: list[Batch]) -> tuple[Tensor, dict[str, Tensor]]:
-        """One update. Returns this rank's part of the loss, and other values worth logging."""
-        device, config, scale = self.device, self.recipe.config, self.loss_scale.value
-        for schedule in self.schedules:
-            schedule.seek(self.step)
-
-        loss = torch.zeros((), device=device.host)
-        pieces = weigh(self.model, split(batches, self.micro_batch_size), device.ranks)
-        with self.profile.phase("forward and backward"):
-            for number, (piece, share) in enumerate(pieces, 1):
-                with discarding_host_calls(not piece.rows):
-                    part = device.train(weighted_loss, (piece.data, share), scale, last=number == len(pieces))
-                loss = loss + part if piece.rows else loss
-
-        with self.profile.phase("optimizer"):
-            divisor, overflowed, extras = scale, None, {}
-            if config.max_gradient_norm or config.log_summaries or self.loss_scale.dynamic:
-                norm = device.gradient_norm() if scale is None else device.gradient_norm() / scale
-                if config.max_gradient_norm:  # clipping and unscaling are one division
-                    divisor = ((norm + 1e-6) / config.max_gradient_norm).clamp(min=1) * (1 if scale is None else scale)
-                if self.loss_scale.dynamic:
-                    self.loss_scale.adjust(overflowed := ~norm.isfinite())
-                if config.log_summaries:
-                    extras["grad_norm"] = norm
-            device.update(self.optimizer, divisor, config.max_gradient_value or None, skip=overflowed)
-        if scale is not None and (self.loss_scale.dynamic if config.log_loss_scale is None else config.log_loss_scale):
-            extras["loss_scale"] = scale
-        return loss, extras
-
-    def log(self, loss: Tensor, extras: dict[str, Tensor], collected: list[summaries.Summary]) -> None:
-        total, rows = self.device.ranks.sum(torch.tensor([float(loss), self._rows], dtype=torch.float64)).tolist()
-        rate = self.schedules[min(1, len(self.schedules) - 1)].lr_at(self.step - 1)
-        values = {"loss": total, "lr": rate, "samples_per_sec": rows / self._seconds}
-        values |= {name: float(value) for name, value in extras.items()}
-        self._rows, self._seconds = 0, 0.0
-        self._notify(
-            "on_log", self.session.reporter.record("train", self.step, values, collected, self.device.statistics())
+        self.source = run.inputs.training
+        self.stream = BatchStream(
+            self.source.loader, run.seed, self.device.ranks, self.config.steps_per_epoch, self.device.asynchronous
         )
+        self.optimization = Optimization(self.device, self.recipe, run.offer.rate_groups)
+        self.stepper = self.optimization.stepper
+        others: dict[str, Stateful] = {"grad_scaler": self.stepper.loss_scale, "dataloader": self.stream}
+        self.checkpointing = Checkpointing(run, info, self.optimization, callbacks, others)
+        self.checkpointing.restore()
+        self.profile = Profile(run.spec.model_dir, self.config.profile and self.device.ranks.leads)
 
-    def evaluate(self, requests: list[int]) -> None:
-        if (metrics := self.evaluator.evaluate(self.step, requests)) is not None:
-            self._notify("on_eval_end", metrics)
-        self._heed(requests)
+        self._stopping = False
+        self._hooks_have_run = False  # since the last step
+        self._evaluation: EvaluationStatus = None  # of this step
+        self._unchecked_losses: list[tuple[int, Tensor]] = []
+        self._rows, self._seconds = 0, 0.0  # since the last log line
 
-    def save(self) -> None:
-        if self.checkpoint != state.checkpoint_path(self.session.settings.model_dir, self.step):
-            self._check(None, now=True)
-            self.checkpoint = state.save(self)
-            log.info("Saved %s", self.checkpoint)
-            self._notify("on_checkpoint", self.checkpoint)
+    @property
+    def model(self) -> nn.Module:
+        return self.device.model
+
+    @model.setter
+    def model(self, model: nn.Module) -> None:
+        if model is not self.device.model:
+            raise InputError("A callback cannot replace trainer.model. Change its modules, or wrap it in model_fn.")
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self.stepper.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        self.stepper.optimizer = optimizer
+
+    @property
+    def checkpoint(self) -> Path | None:
+        return self.checkpointing.newest
 
     def stop(self) -> None:
         """Save and end the run after this step."""
         self._stopping = True
 
     def workload(self) -> Workload:
-        size = self.session.settings.micro_batch_size(self.session.settings.params.get("train_input", {}))
-        short = short_last_batch(self.session.train_loader)
-        return Workload(weighted_loss, lambda: example_inputs(self.model, self.stream.peek()), True, size, short)
+        return workload(self.run, self.source, self.stream.peek)
 
-    def advice(self) -> str:
-        kept = f"{self.checkpoint} is intact." if self.checkpoint else "No checkpoint had been written."
-        fix = "Lower the learning rate, set max_gradient_norm, or look for NaN or fully masked batches in the data."
-        return f"{self.device.diagnosis() or fix} {kept}"
+    def fit(self) -> None:
+        config = self.config
+        self._begin()
+        with (
+            stop_requests() as requests,
+            closing(self.stream),
+            closing(self.profile),
+            progress("train", self.last_step, self.step) as show,
+        ):
+            if config.save_initial_checkpoint and not self.run.start.resumed:
+                self.save()
+            self._make_up_evaluation(requests)
+            while self.step < self.last_step and not self._stopping:
+                began = time.perf_counter()
+                logs = self._is_due(self.step + 1, config.log_steps)
+                with self.profile.phase("data"):
+                    batches = [self.stream.next() for _ in range(self.recipe.config.grad_accum_steps)]
+                with summaries.collecting(logs) as collected:
+                    loss, values = self.train_step(batches)
+                self.step += 1
+                self._check_loss(loss, wait=logs)
+                self._rows += sum(batch.rows for batch in batches)
+                self._seconds += time.perf_counter() - began
+                if logs:
+                    self.log(loss, values, collected)
+                self._notify("on_step_end", loss)
+                self.profile.step()
+                show(self.step, f"step {self.step}/{self.last_step}")
 
-    def _check_rate(self) -> None:
-        """A larger `max_steps` does not stretch the schedule, which may have ended at 0."""
-        ends = range(max(self.step, self.last_step - 3), self.last_step)
-        if len(ends) > 1 and not any(schedule.lr_at(step) for schedule in self.schedules for step in ends):
+                self._agree_on_stop(requests)
+                evaluates = self._evaluation_is_due()
+                self._evaluation = "owed" if evaluates and listeners(self.callbacks, "on_eval_end") else None
+                # Saving comes first, so that a failure in evaluation costs no training.
+                if self._is_due(self.step, config.checkpoint_steps):
+                    self.save()
+                if evaluates and not self.signal:
+                    self.evaluate(requests)
+            if self._stopping and self.step > self.run.start.step:
+                self.save()
+        self._end()
+
+    def train_step(self, batches: list[Batch]) -> tuple[Tensor, dict[str, Tensor]]:
+        """One update. Returns this rank's part of the loss, and other values worth logging."""
+        if self._hooks_have_run:
+            self.optimization.adopt_new_weights()
+            self._hooks_have_run = False
+        self.optimization.set_rates(self.step)
+
+        loss = torch.zeros((), device=self.device.host)
+        pieces = weigh(self.run.offer.loss_count, split(batches, self.micro_batch_size), self.device.ranks)
+        with self.profile.phase("forward and backward"):
+            for number, (piece, share) in enumerate(pieces, 1):
+                with discarding_host_calls(not piece.rows):
+                    part = self.stepper.accumulate(weighted_loss, (piece.data, share), last=number == len(pieces))
+                if piece.rows:
+                    loss = loss + part
+
+        with self.profile.phase("optimizer"):
+            edits_gradients = listeners(self.callbacks, "on_before_update")
+            update = self.stepper.update((lambda: self._notify("on_before_update")) if edits_gradients else None)
+        return loss, self.optimization.values_to_log(update)
+
+    def log(self, loss: Tensor, values: dict[str, Tensor], collected: list[summaries.Summary]) -> None:
+        own = torch.tensor([float(loss), self._rows], dtype=torch.float64)
+        total, rows = self.device.ranks.sum(own).tolist()
+        rate = self.optimization.logged_rate(self.step - 1)
+        numbers = {"loss": total, "lr": rate, "samples_per_sec": rows / self._seconds}
+        numbers |= {name: float(value) for name, value in values.items()}
+        self._rows, self._seconds = 0, 0.0
+        self._notify("on_log", self.reporter.record("train", self.step, numbers, collected, self.device.statistics()))
+
+    def evaluate(self, requests: list[int], records: bool = True) -> None:
+        metrics = self.evaluator.evaluate(self.step, requests, records=records)
+        is_saved = self.checkpointing.is_saved(self.step)
+        if metrics is not None and is_saved and self.device.ranks.leads:
+            write_final_evaluation(self.run.spec, self.run.inputs, self.step, metrics)
+        if metrics is not None and self._evaluation == "owed":
+            self._notify("on_eval_end", metrics)
+            self._evaluation = "seen"
+            if is_saved:  # again, or a resume would lose what the callbacks have made of it
+                self.checkpointing.save(self.step, self.last_step, self._evaluation, self._advice)
+        self._agree_on_stop(requests)
+
+    def save(self) -> None:
+        if not self.checkpointing.is_saved(self.step):
+            self._check_loss(None, wait=True)
+            path = self.checkpointing.save(self.step, self.last_step, self._evaluation, self._advice)
+            log.info("Saved %s", path)
+            self._notify("on_checkpoint", path)
+
+    def _begin(self) -> None:
+        self.reporter.rewind(self.step)
+        self.stepper.start()
+        with self.stepper.host_access() if self.callbacks else nullcontext():
+            with self._draws_undone_on_resume():
+                self._notify("on_train_start")
+            self.checkpointing.restore_callbacks_work()
+        self._hooks_have_run = True
+        self.checkpointing.check_savable()
+        if self.optimization.ends_at_zero(self.step, self.last_step):
             log.warning(
                 "The learning rate is 0 before step %d, and then nothing is learnt. Lengthen the schedule.",
                 self.last_step,
             )
 
-    def _check(self, loss: Tensor | None, now: bool) -> None:
-        """Stop on a loss that is not finite. Where reading it would stall the device, wait for the next log step."""
-        if self.run.check_loss_values and loss is not None:
-            self._unchecked.append((self.step, loss))
-        if self._unchecked and (now or not self.device.asynchronous):
-            steps, losses = zip(*self._unchecked, strict=True)
-            self._unchecked = []
-            for step, value in zip(steps, self.device.ranks.sum(torch.stack(losses).cpu()).tolist(), strict=True):
-                if value - value != 0:
-                    raise RunError(f"The loss is {value} at step {step}, so the run stops. {self.advice()}")
+    def _draws_undone_on_resume(self) -> AbstractContextManager[None]:
+        """The restored generators are already past what `on_train_start` drew when the run began."""
+        return randomness.kept() if self.run.start.resumed else nullcontext()
 
-    def _heed(self, requests: list[int]) -> None:
-        """All ranks stop at the same step, whichever of them was asked."""
-        number = requests[0] if requests else -1 if self._stopping else 0
-        numbers = [int(data) for data in self.device.ranks.gather(str(number).encode())]
-        self._stopping = any(numbers)
-        if max(numbers) > 0 and not self.signal:
-            self.signal = max(numbers)
-            log.info("Got %s: saving step %d, then stopping.", signal.Signals(self.signal).name, self.step)
+    def _make_up_evaluation(self, requests: list[int]) -> None:
+        """A run may have been stopped between a checkpoint and that step's evaluation, or its callbacks' part in it."""
+        resumed = self.run.start.resumed
+        if not resumed or not self.step or not self.evaluator.sets:
+            return
+        model_dir = self.run.spec.model_dir
+        found = recorded_evaluation(model_dir, self.step) is not None
+        is_recorded = (
+            self.device.ranks.gather(bytes([found]))[0] == b"\1"
+        )  # as the rank that writes the records sees it
+        is_due = self._evaluation_is_due() and self.run.start.is_in(model_dir)
 
-    def _notify(self, event: str, *args: Any) -> None:
-        for callback in self.callbacks:
-            getattr(callback, event)(self, *args)
+        self._evaluation = resumed.state("run", "evaluation")
+        was_cut = self._evaluation == "owed"
+        # At the last step, only an evaluation that is missing or out of date can have brought the run here.
+        is_stale = self.step >= self.last_step and not was_cut
+        records = (is_due or was_cut) and (not is_recorded or is_stale)
+        # The first release saved its callbacks only before an evaluation, and did not say so.
+        was_missed = is_recorded and "evaluation" not in resumed.state_by_key("run")
+        if self._evaluation is None and (records or was_missed) and listeners(self.callbacks, "on_eval_end"):
+            self._evaluation = "owed"
+        if records or self._evaluation == "owed":
+            self.evaluate(requests, records)
 
+    def _end(self) -> None:
+        if not self.evaluator.sets and (metrics := summed_metrics(self.device)):  # ones that are updated in training
+            shown = ", ".join(f"{name} {value:.5g}" for name, value in metrics.items())
+            log.info("Metrics over the training steps: %s", shown)
+            self.reporter.scalars("train", self.step, metrics)
+        self._notify("on_train_end")
 
-def _due(step: int, every: int | None, last: int) -> bool:
-    return step == last or bool(every and step % every == 0)
+    def _notify(self, hook: str, *args: object) -> None:
+        if methods := listeners(self.callbacks, hook):
+            with self.stepper.host_access():
+                for method in methods:
+                    method(self, *args)
+            self.optimization.notice_callbacks()
+            self._hooks_have_run = True
 
+    def _is_due(self, step: int, every: int | None) -> bool:
+        return step == self.last_step or bool(every and step % every == 0)
 
-def last_evaluation(model_dir: Path, step: int) -> dict[str, float]:
-    records = [record for record in read_records(model_dir) if (record["mode"], record["step"]) == ("eval", step)]
-    return {name: value for name, value in records[-1].items() if name not in ("mode", "step")} if records else {}
+    def _evaluation_is_due(self) -> bool:
+        return bool(self.evaluator.sets) and self.config.evaluates_at(self.step, self.last_step)
 
+    def _check_loss(self, loss: Tensor | None, wait: bool) -> None:
+        """Stop on a loss that is not finite. Where reading it would stall the device, that is put off unless `wait`."""
+        if self.config.check_loss_values and loss is not None:
+            self._unchecked_losses.append((self.step, loss))
+        if not self._unchecked_losses or (self.device.asynchronous and not wait):
+            return
+        steps, losses = zip(*self._unchecked_losses, strict=True)
+        self._unchecked_losses = []
+        for step, value in zip(steps, self.device.ranks.sum(torch.stack(losses).cpu()).tolist(), strict=True):
+            if not math.isfinite(value):
+                raise RunError(f"The loss is {value} at step {step}, so the run stops. {self._advice()}")
 
-def evaluation_is_owed(session: Session, last_step: int) -> bool:
-    """Whether the run was stopped between a checkpoint and that step's evaluation."""
-    settings, resumed = session.settings, session.start.resumed
-    if not resumed or settings.mode != "train_and_eval" or resumed.path.parent != settings.model_dir:
-        return False
-    owed = resumed.step > 0 and settings.run.evaluates_at(resumed.step, last_step)
-    owed = owed and not last_evaluation(settings.model_dir, resumed.step)
-    return session.device.ranks.gather(bytes([owed]))[0] == b"\1"
+    def _advice(self) -> str:
+        kept = f"{self.checkpoint} is intact." if self.checkpoint else "No checkpoint had been written."
+        fix = "Lower the learning rate, set max_gradient_norm, or look for NaN or fully masked batches in the data."
+        return f"{self.device.diagnosis() or fix} {kept}"
+
+    def _agree_on_stop(self, requests: list[int]) -> None:
+        """All ranks stop at the same step, whichever of them got a signal or a callback's request."""
+        own = bytes([requests[0] if requests else 0, self._stopping])
+        signals, asked = zip(*self.device.ranks.gather(own), strict=True)
+        self._stopping = any(signals) or any(asked)
+        if any(signals) and not self.signal:
+            self.signal = max(signals)
+            log.info("Got %s: saving step %d, then stopping.", signal.Signals(max(signals)).name, self.step)

@@ -2,54 +2,40 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from modelzoo.common.data.dataset import Output
+from modelzoo.common.data.info import DataInfo
 from modelzoo.common.trainer.evaluation import Evaluator, evaluating
-from modelzoo.common.trainer.session import Session
+from modelzoo.common.trainer.run import Run
 from modelzoo.common.trainer.stream import length_of
 from modelzoo.console import log, progress
+from modelzoo.device.torch_internals import tree_map_only
 from modelzoo.errors import InputError, count
 from modelzoo.files import atomic
 
 
-def predict(session: Session, evaluator: Evaluator) -> None:
-    """A dataset may turn the outputs into records itself, with `describe_predictions(outputs, folder, assets)`."""
-    device, folder = session.device, session.settings.model_dir
-    model: Any = device.model
-    if not hasattr(model, "predict"):
-        raise InputError(f"Mode predict calls the model's predict(batch), and {type(model).__name__} has none. Add it.")
-    loader = session.eval_loaders[0][0]
-
-    def outputs() -> Iterator[tuple[Any, Any]]:
-        with progress("predict", length_of(loader), lines=True) as update:
-            for number, batch in enumerate(evaluator.batches(0), 1):
-                result = device.infer(_predict, (batch.data,))
-                yield batch.data, tree_map_only(Tensor, Tensor.cpu, result)
-                update(number)
-
-    describe = getattr(getattr(loader, "dataset", None), "describe_predictions", _as_rows)
+def predict(run: Run, evaluator: Evaluator, info: DataInfo) -> None:
+    """The model makes the results, and the data set turns them into records."""
+    source, path = run.inputs.evaluation[0], run.spec.model_dir / "predictions.jsonl"
     written = 0
-    with (
-        evaluating(device, session.seed),
-        atomic(folder / "predictions.jsonl") as path,
-        path.open("w", encoding="utf-8") as file,
-    ):
-        for record in describe(outputs(), folder, session.assets):
+    with evaluating(run.device, run.seed), atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
+        for record in source.offer.prediction_records(_outputs(run, evaluator), run.spec.model_dir, info):
             file.write(json.dumps(record, ensure_ascii=False) + "\n")
             written += 1
-    log.info("Wrote %s to %s", count(written, "prediction"), folder / "predictions.jsonl")
+    log.info("Wrote %s to %s", count(written, "prediction"), path)
 
 
-def _predict(model: Any, data: Any) -> Any:
-    return model.predict(data)
-
-
-def _as_rows(outputs: Iterator[tuple[Any, Any]], folder: Any, assets: Any) -> Iterator[dict[str, Any]]:
-    for _, output in outputs:
-        columns = output if isinstance(output, dict) else {"prediction": output}
-        lists = [column.tolist() if torch.is_tensor(column) else column for column in columns.values()]
-        yield from (dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True))
+def _outputs(run: Run, evaluator: Evaluator) -> Iterator[Output]:
+    if (model_predict := run.offer.predict) is None:
+        name = type(run.model).__name__
+        raise InputError(f"Mode predict calls the model's predict(batch), and {name} has none. Add it.")
+    first_row = 0
+    with progress("predict", length_of(run.inputs.evaluation[0].loader), lines=True) as show:
+        for number, batch in enumerate(evaluator.batches(0), 1):
+            result = run.device.infer(lambda model, data: model_predict(data), (batch.data,))
+            yield Output(batch.data, tree_map_only(Tensor, Tensor.cpu, result), first_row + np.arange(batch.rows))
+            first_row += batch.rows
+            show(number)

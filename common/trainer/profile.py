@@ -4,6 +4,7 @@ import os
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -14,6 +15,8 @@ _NOTHING = nullcontext()
 
 
 class Profile:
+    """Traces the steps after the first two, if it is `wanted`. Otherwise its phases cost nothing."""
+
     def __init__(self, model_dir: Path, wanted: bool) -> None:
         self.path, self.wanted = model_dir / "trace.json", wanted
         self._steps = 0
@@ -25,9 +28,10 @@ class Profile:
     def step(self) -> None:
         self._steps += 1
         if self.wanted and self._steps == WARM_UP:
-            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints its every move
-            self._profiler = torch.profiler.profile(acc_events=True)
-            self._profiler.start()
+            quiet = {"KINETO_LOG_LEVEL": os.environ.get("KINETO_LOG_LEVEL", "6")}  # or it prints its every move
+            with mock.patch.dict(os.environ, quiet):
+                self._profiler = torch.profiler.profile(acc_events=True)
+                self._profiler.start()
         elif self._profiler and self._steps == WARM_UP + TRACED:
             self.close()
 

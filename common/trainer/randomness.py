@@ -75,6 +75,18 @@ def seed_run(number: int) -> None:
 
 
 @contextmanager
+def kept() -> Iterator[None]:
+    """Afterwards the global generators, a GPU's too, go on as if nothing had been drawn or seeded inside."""
+    states = get_states(GLOBAL)
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus):
+            yield
+    finally:
+        set_states(GLOBAL, states)
+
+
+@contextmanager
 def seeded(*key: int, also: Sequence[Any] = ()) -> Iterator[None]:
     """Inside, every draw depends on `key` alone; afterwards the global generators go on as if nothing happened."""
     states = get_states(GLOBAL)

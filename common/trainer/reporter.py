@@ -1,7 +1,6 @@
 """Where a run's numbers go: the console, `metrics.jsonl` and TensorBoard."""
 
 import json
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 
 from modelzoo.common.pytorch.summaries import Summary
 from modelzoo.common.trainer.events import EventFile
-from modelzoo.common.trainer.results import read_records
+from modelzoo.common.trainer.results import OTHER_WEIGHTS, read_records, without_nan
 from modelzoo.console import log
 from modelzoo.files import atomic, write_text
 
@@ -40,11 +39,17 @@ class Reporter:
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after `step` by an attempt that was killed; those steps are about to run again."""
-        records = read_records(self.model_dir) if self.writes else []
-        kept = [record for record in records if record["step"] <= step]
-        if self.writes and (self.model_dir / "metrics.jsonl").exists():
-            write_text(self.model_dir / "metrics.jsonl", "".join(json.dumps(record) + "\n" for record in kept))
-        for mode in {record["mode"] for record in records if record["step"] > step}:
+        path = self.model_dir / "metrics.jsonl"
+        if not self.writes or not path.exists():
+            return
+        kept, modes_cut = [], set()
+        for record in read_records(self.model_dir):
+            if record["step"] <= step or OTHER_WEIGHTS in record:
+                kept.append(record)
+            else:
+                modes_cut.add(record["mode"])
+        write_text(path, "".join(json.dumps(record) + "\n" for record in kept))
+        for mode in modes_cut:
             self._events_for(mode).discard_from(step + 1)
 
     def record(
@@ -54,34 +59,44 @@ class Reporter:
         values: dict[str, float],
         summaries: Sequence[Summary] = (),
         details: dict[str, float] = {},
+        other_weights: str | None = None,
     ) -> dict[str, Any]:
-        """`details` go to TensorBoard alone. A scalar summary made several times in the step is averaged."""
-        grouped = defaultdict(list)
+        """Log one step or evaluation. `details` go to TensorBoard alone.
+
+        `other_weights` names weights that are not the folder's own, whose results stay out of its curves.
+        """
+        made: dict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
         for summary in summaries:
-            grouped[summary.kind, summary.name].append(torch.as_tensor(summary.value).float().cpu().numpy())
-        own = {name: float(np.mean(parts)) for (kind, name), parts in grouped.items() if kind == "scalar"}
-        taken = {"mode", "step", *values}
-        values = values | {f"summary/{name}" if name in taken else name: value for name, value in own.items()}
+            made[summary.kind, summary.name].append(torch.as_tensor(summary.value).float().cpu().numpy())
+        taken = {"mode", "step", *values, OTHER_WEIGHTS}
+        for (kind, name), parts in made.items():
+            if kind == "scalar":  # one that was made several times in the step is averaged
+                values = values | {f"summary/{name}" if name in taken else name: float(np.mean(parts))}
         record = {"mode": mode, "step": step, **values}
         if not self.writes:
             return record
+
         log.info("%s", describe(record))
+        line = record | without_nan(values) | ({OTHER_WEIGHTS: other_weights} if other_weights else {})
         with (self.model_dir / "metrics.jsonl").open("a") as file:
-            finite = {name: None for name, value in values.items() if not math.isfinite(value)}  # JSON has no NaN
-            file.write(json.dumps(record | finite) + "\n")
-        events = self._events_for(mode)
-        events.scalars(step, values | details)
-        for (kind, name), parts in grouped.items():
+            file.write(json.dumps(line) + "\n")
+        curves = f"{mode}_other" if other_weights else mode
+        self._events_for(curves).scalars(step, values | details)
+        for (kind, name), parts in made.items():
             if kind == "image":
-                events.image(step, name, parts[0])
+                self._events_for(curves).image(step, name, parts[0])
             elif kind == "tensor":
-                joinable = len({part.shape[1:] for part in parts}) == 1
-                whole = np.concatenate([np.atleast_1d(part) if joinable else part.ravel() for part in parts])
-                events.histogram(step, name, whole.ravel())
-                (folder := self.model_dir / "tensors").mkdir(exist_ok=True)
-                with atomic(folder / f"{quote(name, safe='')}.{mode}.{step}.npy") as path, path.open("wb") as binary:
-                    np.save(binary, whole)
+                self._write_tensor(curves, step, name, parts)
         return record
+
+    def _write_tensor(self, mode: str, step: int, name: str, parts: list[np.ndarray]) -> None:
+        joinable = len({part.shape[1:] for part in parts}) == 1
+        whole = np.concatenate([np.atleast_1d(part) if joinable else part.ravel() for part in parts])
+        self._events_for(mode).histogram(step, name, whole.ravel())
+        folder = self.model_dir / "tensors"
+        folder.mkdir(exist_ok=True)
+        with atomic(folder / f"{quote(name, safe='')}.{mode}.{step}.npy") as path, path.open("wb") as file:
+            np.save(file, whole)
 
     def scalars(self, mode: str, step: int, values: dict[str, float]) -> None:
         if self.writes:

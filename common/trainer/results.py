@@ -1,9 +1,22 @@
-"""What a run returns."""
+"""What a run returns, and what it has left in its folder."""
+
+from __future__ import annotations
 
 import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # `--help` imports this file, and must not wait for torch
+    from torch import nn
+
+OTHER_WEIGHTS = "other_weights"  # the key that names whose a record is, where it is not of the folder's own run
+
+
+def without_nan(values: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN or infinity."""
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 
 def read_records(model_dir: Path) -> list[dict[str, Any]]:
@@ -18,11 +31,21 @@ def read_records(model_dir: Path) -> list[dict[str, Any]]:
     return records
 
 
+def recorded_evaluation(model_dir: Path, step: int) -> dict[str, float] | None:
+    """The first evaluation of the run's own weights at this step. Later ones were asked for by `--mode eval`."""
+    for record in read_records(model_dir):
+        if (record["mode"], record["step"]) == ("eval", step) and OTHER_WEIGHTS not in record:
+            return {name: value for name, value in record.items() if name not in ("mode", "step")}
+    return None
+
+
 @dataclass
 class Results:
+    """What `run` returns. `model` is None if the run only compiled, or had finished already."""
+
     model_dir: Path
     step: int = 0
-    model: Any = None
+    model: nn.Module | None = None
     metrics: dict[str, float] = field(default_factory=dict)  # of the last evaluation, with its `loss`
     checkpoint: Path | None = None  # the newest
     signal: int | None = None  # the one that stopped the run early

@@ -1,14 +1,14 @@
 """Deciding which checkpoint a run starts from, without ever overwriting another run's."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from modelzoo.common.checkpoints.file import Checkpoint, DamagedCheckpoint, is_ours
-from modelzoo.common.params.problems import dotted
-from modelzoo.common.params.runconfig import STATES
-from modelzoo.common.trainer.settings import Settings
+from modelzoo.common.checkpoints import Checkpoint, DamagedCheckpoint
+from modelzoo.common.checkpoints.file import is_ours
+from modelzoo.common.params.runconfig import STATES, RunConfig
 from modelzoo.console import log
 from modelzoo.errors import InputError
 
@@ -43,11 +43,11 @@ def newest_good(folder: Path) -> Checkpoint | None:
     return None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Start:
-    """`source` is one of our checkpoints, the name or path of foreign weights, or None for new weights."""
+    """Where a run's weights come from, and which of the states stored beside them it takes."""
 
-    source: Checkpoint | str | None = None
+    source: Checkpoint | str | None = None  # a string names foreign weights; None is new weights
     states: frozenset[str] = frozenset(STATES)
     origin: str | None = None  # identifies the `checkpoint_path` that the run began with
 
@@ -60,6 +60,10 @@ class Start:
     def step(self) -> int:
         return self.resumed.step if self.resumed else 0
 
+    def is_in(self, folder: Path) -> bool:
+        """Whether the weights are those of the run that this folder holds."""
+        return isinstance(self.source, Checkpoint) and self.source.path.parent.resolve() == folder.resolve()
+
 
 def start_at(name: str, states: set[str]) -> Start:
     path = Path(name).expanduser()
@@ -71,54 +75,79 @@ def start_at(name: str, states: set[str]) -> Start:
     return Start(name, frozenset({"model"}), path.name)
 
 
-def choose_start(settings: Settings) -> Start:
-    run, folder = settings.run, settings.model_dir
-    given = start_at(run.checkpoint_path, run.states) if isinstance(run.checkpoint_path, str) else None
-    if not settings.trains:
-        if given or (run.autoload_last_checkpoint and checkpoints_in(folder)):
-            return given or Start(newest_good(folder))
-        log.warning("There is no checkpoint in %s and no --checkpoint_path, so the weights are untrained.", folder)
-        return Start()
+def training_start(config: RunConfig) -> Start:
+    """Where training starts.
 
-    own = newest_good(folder)
+    A folder without checkpoints starts from `checkpoint_path`, or from new weights. A folder with some holds a run,
+    and only that run may go on in it. After a kill the same command is given again, `checkpoint_path` and all, so each
+    checkpoint records what its run began with, and that tells the same run from a stranger.
+    """
+    given = _given_start(config)
+    own = newest_good(config.folder)
     if own is None:
         return given or Start()
-    origin = own.state("run", "origin")
-    # After a kill, the same command finds its own checkpoints here and must carry on from them.
-    same_run = given is None or given.origin == origin or (given.origin == own.fingerprint and given.resumed)
-    if same_run and (run.autoload_last_checkpoint or given):
-        if run.load_checkpoint_states != "all" and not given:
+
+    began_with = own.state("run", "origin")
+    if given is None and config.autoload_last_checkpoint:
+        if config.load_checkpoint_states != "all":
             raise InputError(
                 "--load_checkpoint_states applies to a --checkpoint_path. Give one, and a new --model_dir."
             )
-        return Start(own, origin=given.origin if given else origin)
-    if given and given.resumed and given.step >= own.step and _recipe(given.resumed) == _recipe(own):  # its own future
-        return given
+        return Start(own, origin=began_with)
+    if given is not None:
+        names_the_newest = given.origin == own.fingerprint and given.resumed
+        if given.origin == began_with or names_the_newest:
+            return Start(own, origin=given.origin)
+        # A later step of this same run, so continuing from it overwrites nothing.
+        if given.resumed and given.step >= own.step and _identity(given.resumed) == _identity(own):
+            return given
     raise InputError(
-        f"{folder} already holds a run that reached step {own.step}, and this one would overwrite it. Choose another "
-        "--model_dir, or carry that run on: leave out --checkpoint_path and keep autoload_last_checkpoint on."
+        f"{config.folder} already holds a run that reached step {own.step}, and this one would overwrite it. Choose "
+        "another --model_dir, or carry that run on: leave out --checkpoint_path and keep autoload_last_checkpoint on."
     )
 
 
-def _recipe(checkpoint: Checkpoint) -> list[Any]:
-    return [
-        checkpoint.params["runconfig"].get("seed"),
-        *map(checkpoint.params.get, ("model", "optimizer", "train_input")),
-    ]
+def evaluation_start(config: RunConfig) -> Start:
+    """The weights for mode `eval` or `predict`."""
+    if given := _given_start(config):
+        return given
+    if config.autoload_last_checkpoint and (own := newest_good(config.folder)):
+        return Start(own)
+    log.warning("There is no checkpoint in %s and no --checkpoint_path, so the weights are untrained.", config.folder)
+    return Start()
 
 
-def all_starts(settings: Settings) -> list[Start]:
-    """For mode eval_all."""
-    given, folder = settings.run.checkpoint_path, settings.model_dir
-    named = [Path(name) for name in ([given] if isinstance(given, str) else given or ())]
-    paths = [found for path in named for found in checkpoints_in(path) or [path]] or checkpoints_in(folder)
+def all_starts(config: RunConfig) -> list[Start]:
+    """The weights for mode `eval_all`."""
+    named = [found for path in _named_paths(config) for found in checkpoints_in(path) or [path]]
+    paths = named or checkpoints_in(config.folder)
     if not paths:
-        raise InputError(f"Mode eval_all finds no checkpoints in {folder}. Train first, or check --model_dir.")
-    return [start_at(str(path), settings.run.states) for path in paths]
+        raise InputError(f"Mode eval_all finds no checkpoints in {config.folder}. Train first, or check --model_dir.")
+    return [start_at(str(path), config.states) for path in paths]
 
 
-def differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> dict[str, str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        parts = (differences(old.get(key), new.get(key), (*path, str(key))) for key in old | new)
-        return {key: change for part in parts for key, change in part.items()}
-    return {} if old == new else {dotted(path): " -> ".join("unset" if x is None else str(x) for x in (old, new))}
+def stored_params(config: RunConfig, trains: bool) -> dict[str, Any]:
+    """The params of the checkpoint that the run will start from, if it is ours. Only headers are read."""
+    named = [] if trains else _named_paths(config)
+    if not named and not config.autoload_last_checkpoint and config.mode != "eval_all":
+        return {}
+    place = named[0] if named else config.folder
+    for path in reversed(checkpoints_in(place) or [place]):
+        with suppress(InputError):  # damage is reported when the start is chosen
+            if is_ours(path):
+                return Checkpoint(path).params
+    return {}
+
+
+def _named_paths(config: RunConfig) -> list[Path]:
+    given = config.checkpoint_path
+    return [Path(name).expanduser() for name in ([given] if isinstance(given, str) else given or ())]
+
+
+def _given_start(config: RunConfig) -> Start | None:
+    return start_at(config.checkpoint_path, config.states) if isinstance(config.checkpoint_path, str) else None
+
+
+def _identity(checkpoint: Checkpoint) -> list[object]:
+    params = checkpoint.params
+    return [params["runconfig"].get("seed"), params.get("model"), params.get("optimizer"), params.get("train_input")]

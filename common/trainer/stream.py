@@ -101,7 +101,13 @@ class _Requests:
 
 
 class BatchStream:
-    """`next` goes on across epochs; `one_pass` ends with the epoch."""
+    """A loader's batches, with a position that can be saved. `next` goes on across epochs; `one_pass` ends with one.
+
+    A map-style `DataLoader` is read by index: the position is the epoch and the samples taken from it, and the random
+    draws for a batch are seeded from that position. Any other loader is read as it comes. Its position is its own
+    `state_dict` if it has one; otherwise a resume reads the epoch again up to the place. Under several ranks each
+    takes its share of every batch's rows.
+    """
 
     def __init__(
         self, loader: Any, seed: int, ranks: Ranks, epoch_batches: int | None = None, pin: bool = False

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from modelzoo.common.text_files import MAX_LINE_CHARS
+from modelzoo.data_preprocessing.options import Options
 from modelzoo.data_preprocessing.reading.files import kind_of
 from modelzoo.data_preprocessing.reading.reader import Reader
 from modelzoo.errors import InputError
@@ -130,3 +131,9 @@ class Table:
                 )
             else:
                 yield number, dict(zip(self.columns, cells, strict=True))
+
+
+def glue_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line's number and cells, from one of GLUE's TSV files, in which a quote is plain text."""
+    reader = Reader(Options("classify", str(path), "", tokenizer="vocab_file", quoting="none"))
+    return Table(reader, path, ("sentence", "sentence1")).rows()

@@ -7,12 +7,19 @@ from typing import Any, ClassVar
 import torch
 from pydantic import AliasChoices, Field
 
-from modelzoo.common.data.config import DataConfig
-from modelzoo.common.data.text import fill_auto
-from modelzoo.common.params import Params
-from modelzoo.common.params.model_keys import ActivationName, TransformerConfig
-from modelzoo.common.params.section import Auto, Count, Positive, Probability, Rate
-from modelzoo.data_preprocessing.samples import sample_folder
+from modelzoo.kit.config import (
+    ActivationName,
+    Auto,
+    Count,
+    DataConfig,
+    Params,
+    Positive,
+    Probability,
+    Rate,
+    TransformerConfig,
+    fill_auto,
+    sample_folder,
+)
 
 
 class EncoderData(DataConfig):

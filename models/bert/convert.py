@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from modelzoo.common.checkpoints.conversion import (
+from modelzoo.errors import InputError
+from modelzoo.kit.convert import (
     VENDOR_SPELLINGS,
     Conversion,
     Names,
@@ -13,7 +14,6 @@ from modelzoo.common.checkpoints.conversion import (
     refuse_unless,
     vendor_block,
 )
-from modelzoo.errors import InputError
 
 VENDOR = Names(
     {

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader
 
-from modelzoo.common.data.vendor_text import literal
-from modelzoo.common.params import Params, reads
 from modelzoo.errors import InputError
+from modelzoo.kit.config import Params, reads
+from modelzoo.kit.data import literal
 
 from .config import BertConfig, BertData
 from .rows import INPUTS, Rows, loader
@@ -21,9 +22,12 @@ MASKED = ("labels", "masked_lm_positions", "masked_lm_mask")
 
 
 class MaskedRows(Rows):
+    """Rows whose tokens are masked afresh in each epoch, unless the folder comes masked."""
+
     def __init__(self, folder: Path, data: BertData, model: BertConfig) -> None:
         super().__init__(folder, data, model)
         self.per_token = INPUTS if data.gather_mlm_labels else (*INPUTS, "labels")
+        self.padding = {} if data.gather_mlm_labels else {"labels": -100}
         if not model.disable_nsp and "next_sentence_label" not in self.table.columns:
             raise InputError(
                 f"{folder} has no sentence pairs. Set model.disable_nsp to true, or preprocess without --mlm_only."
@@ -100,10 +104,10 @@ class MaskedRows(Rows):
 
 
 @reads(BertData)
-def get_train_dataloader(params: Params) -> Any:
+def get_train_dataloader(params: Params) -> DataLoader[Any] | None:
     return loader(params, "train_input", BertConfig, MaskedRows)
 
 
 @reads(BertData)
-def get_eval_dataloader(params: Params) -> Any:
+def get_eval_dataloader(params: Params) -> DataLoader[Any] | None:
     return loader(params, "eval_input", BertConfig, MaskedRows)

@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modelzoo.common.params import Params, reads
-from modelzoo.common.params.model_keys import block_groups, scaled, truncated_normal
 from modelzoo.common.pytorch.heads import VocabularyHead, mean_over
 from modelzoo.common.pytorch.layers import (
     Dropout,
@@ -17,6 +15,7 @@ from modelzoo.common.pytorch.layers import (
     TransformerEncoderLayer,
 )
 from modelzoo.common.pytorch.metrics import AccuracyMetric
+from modelzoo.kit.config import Params, block_groups, reads, scaled, truncated_normal
 
 from .config import BertConfig, EncoderConfig
 from .convert import CONVERSION
@@ -96,7 +95,7 @@ class BertBase(nn.Module):
 
 @reads(BertConfig)
 class BertForPretraining(BertBase):
-    def __init__(self, params: Params) -> None:
+    def __init__(self, params: BertConfig | Params) -> None:
         config = BertConfig.read(params, "model")
         super().__init__(config, pooled=not config.disable_nsp, segments=0 if config.disable_nsp else 2)
         self.config = config

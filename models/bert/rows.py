@@ -1,20 +1,27 @@
 """Rows of [CLS] A [SEP] B [SEP], from our shards or the Cerebras Model Zoo's folders. Pre-training and the heads share it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader
 
-from modelzoo.common.data.shards import Shards
-from modelzoo.common.data.text import TokenDataset, without_padding
-from modelzoo.common.data.tokenizer import Tokenizer, word_pieces
-from modelzoo.common.data.vendor_text import CsvTable, padded, read_vocabulary
-from modelzoo.common.params import Params
-from modelzoo.common.params.load import as_params
 from modelzoo.errors import InputError
+from modelzoo.kit.config import Params, as_params
+from modelzoo.kit.data import (
+    CsvTable,
+    Shards,
+    Table,
+    TokenDataset,
+    Tokenizer,
+    padded,
+    read_vocabulary,
+    without_padding,
+    word_pieces,
+)
 
 from .config import EncoderConfig
 
@@ -22,6 +29,9 @@ INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 class Rows(TokenDataset):
+    """One folder's rows for the encoder. Each task adds its labels in `columns`."""
+
+    padding: Mapping[str, int] = {}  # zeros, which `attention_mask` hides
     per_token: tuple[str, ...] = INPUTS  # the features that have the length as their second axis
 
     def __init__(self, folder: Path, data: Any, model: Any) -> None:
@@ -37,7 +47,7 @@ class Rows(TokenDataset):
         if data.vocab_file and not self.assets:
             self.assets = self.tokenizer.assets
 
-    def open_table(self) -> Any:
+    def open_table(self) -> Table:
         if any(self.folder.glob("*.h5")) or not (self.folder / "meta.dat").exists():
             return Shards(self.folder)
         return CsvTable(self.folder, self.from_csv, {})
@@ -87,13 +97,15 @@ class Rows(TokenDataset):
             return [json.loads(line) for line in file]
 
     def check_labels(self, key: str, size: int) -> None:
-        if (needed := len(json.loads(self.assets.get("labels.json", "[]")))) > size:
+        if (needed := len(self.info().labels)) > size:
             raise InputError(
                 f"model.{key} is {size}, but {self.folder} has {needed} labels. Set it to that, or to auto."
             )
 
 
-def loader(params: Params, name: str, config: type[EncoderConfig], rows: Callable[[Path, Any, Any], Rows]) -> Any:
+def loader(
+    params: Params, name: str, config: type[EncoderConfig], rows: Callable[[Path, Any, Any], Rows]
+) -> DataLoader[Any] | None:
     params = as_params(params, name)
     data, model = config.data.read(params, name), config.read(params, "model")
     return data.loader(params, name, lambda folder: rows(folder, data, model))

@@ -6,12 +6,18 @@ from typing import Any, Self
 import torch
 from pydantic import AliasChoices, Field, model_validator
 
-from modelzoo.common.data.config import DataConfig
-from modelzoo.common.params import Params, Section
-from modelzoo.common.params.model_keys import ActivationName
-from modelzoo.common.params.section import Count, Invalid, Positive, Probability
-from modelzoo.data_preprocessing.samples import DIGITS
 from modelzoo.errors import InputError
+from modelzoo.kit.config import (
+    DIGITS,
+    ActivationName,
+    Count,
+    DataConfig,
+    Invalid,
+    Params,
+    Positive,
+    Probability,
+    Section,
+)
 
 
 class MnistConfig(Section):

@@ -1,5 +1,5 @@
 """FC-MNIST's weights in other formats."""
 
-from modelzoo.common.checkpoints.conversion import VENDOR_SPELLINGS, Conversion, Names
+from modelzoo.kit.convert import VENDOR_SPELLINGS, Conversion, Names
 
 CONVERSION = Conversion(vendor=Names({"*": "*"}, tidy=VENDOR_SPELLINGS))

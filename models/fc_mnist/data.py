@@ -5,13 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
-from modelzoo.common.data.idx import read_mnist
-from modelzoo.common.data.loader import BatchDataset
-from modelzoo.common.data.permutation import permute
-from modelzoo.common.params import Params, reads
-from modelzoo.common.params.load import as_params
-from modelzoo.errors import InputError, MissingData
+from modelzoo.errors import MissingData
+from modelzoo.kit.config import Params, as_params, reads
+from modelzoo.kit.data import BatchDataset, DataInfo, fingerprint_of, permute, read_mnist
 
 from .config import MnistData
 
@@ -19,8 +17,11 @@ MEAN, STD = 0.1307, 0.3081
 
 
 class Digits(BatchDataset):
+    """Normalised images, each moved by up to `max_shift` pixels afresh in every epoch."""
+
     def __init__(self, images: np.ndarray, labels: np.ndarray, max_shift: int) -> None:
         self.images, self.labels, self.max_shift = images, labels.astype(np.int32), max_shift
+        self.fingerprint = fingerprint_of([images.tobytes(), labels.tobytes()])
         if max_shift:
             self.images = np.pad(images, ((0, 0), (max_shift, max_shift), (max_shift, max_shift)))
 
@@ -38,15 +39,12 @@ class Digits(BatchDataset):
         pixels = torch.from_numpy(images[:, None].astype(np.float32))
         return pixels.mul_(1 / (255 * STD)).sub_(MEAN / STD), self.labels[rows]
 
-    def attach_to(self, model: Any) -> None:
-        config = getattr(model, "config", None)
-        needs = {"input_size": self.batch(np.zeros(1, int), 0)[0].numel(), "num_classes": int(self.labels.max()) + 1}
-        for key, needed in needs.items():
-            if (given := getattr(config, key, needed)) < needed or (key == "input_size" and given != needed):
-                raise InputError(f"model.{key} is {given}, but the data needs {needed}. Set it to that.")
+    def info(self) -> DataInfo:
+        sizes = {"input_size": self.batch(np.zeros(1, int), 0)[0].numel(), "num_classes": int(self.labels.max()) + 1}
+        return DataInfo(sizes=sizes, fingerprints=(self.fingerprint,))
 
 
-def _loader(params: Params, name: str) -> Any:
+def _loader(params: Params, name: str) -> DataLoader[Any] | None:
     params = as_params(params, name)
     config = MnistData.read(params, name)
     training = name == "train_input" if config.split is None else config.split == "train"
@@ -72,10 +70,10 @@ def _loader(params: Params, name: str) -> Any:
 
 
 @reads(MnistData)
-def get_train_dataloader(params: Params) -> Any:
+def get_train_dataloader(params: Params) -> DataLoader[Any] | None:
     return _loader(params, "train_input")
 
 
 @reads(MnistData)
-def get_eval_dataloader(params: Params) -> Any:
+def get_eval_dataloader(params: Params) -> DataLoader[Any] | None:
     return _loader(params, "eval_input")

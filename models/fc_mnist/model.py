@@ -5,9 +5,11 @@ from itertools import pairwise
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modelzoo.common.params import Params, reads
 from modelzoo.common.pytorch.layers import Dropout, get_activation
 from modelzoo.common.pytorch.metrics import AccuracyMetric
+from modelzoo.errors import InputError
+from modelzoo.kit.config import Params, reads
+from modelzoo.kit.data import DataInfo
 
 from .config import MnistConfig
 from .convert import CONVERSION
@@ -15,9 +17,11 @@ from .convert import CONVERSION
 
 @reads(MnistConfig)
 class MNISTModel(nn.Module):
+    """Linear layers, each with an activation and dropout, and a last one that scores the classes."""
+
     conversion = CONVERSION
 
-    def __init__(self, params: Params) -> None:
+    def __init__(self, params: MnistConfig | Params) -> None:
         super().__init__()
         config = self.config = MnistConfig.read(params, "model")
         widths = [config.input_size, *config.widths]
@@ -28,6 +32,18 @@ class MNISTModel(nn.Module):
         self.activation = get_activation(config.activation_fn)
         self.dropout = Dropout(config.dropout)
         self.accuracy = AccuracyMetric("accuracy")
+
+    def use_data(self, info: DataInfo) -> None:
+        pixels = info.sizes.get("input_size", self.config.input_size)
+        classes = info.sizes.get("num_classes", 0)
+        if pixels != self.config.input_size:
+            raise InputError(
+                f"model.input_size is {self.config.input_size}, but the data needs {pixels}. Set it to that."
+            )
+        if classes > self.config.num_classes:
+            raise InputError(
+                f"model.num_classes is {self.config.num_classes}, but the data needs {classes}. Set it to that."
+            )
 
     def logits(self, images: Tensor) -> Tensor:
         x = images.flatten(1)

@@ -6,16 +6,28 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import Field, model_validator
 
-from modelzoo.common.data.config import DataConfig
-from modelzoo.common.data.text import fill_auto
-from modelzoo.common.params import Params
-from modelzoo.common.params.model_keys import ActivationName, InitializerSpec, Lower, NormName, TransformerConfig
-from modelzoo.common.params.section import Auto, Invalid, Positive, Probability, Rate
-from modelzoo.data_preprocessing.samples import sample_folder
+from modelzoo.kit.config import (
+    ActivationName,
+    Auto,
+    DataConfig,
+    InitializerSpec,
+    Invalid,
+    Lower,
+    NormName,
+    OldSwitch,
+    Params,
+    Positive,
+    Probability,
+    Rate,
+    TransformerConfig,
+    fill_auto,
+    sample_folder,
+)
 
 
 class GPTConfig(TransformerConfig):
     fixed_on_resume = ("num_heads", "position_embedding_type", "rotary_dim")
+    old_spellings = {"use_rms_norm": OldSwitch(True, "norm_type", "rmsnorm")}
 
     vocab_size: Auto = 50257
     """`auto` takes it from the data."""
@@ -31,8 +43,6 @@ class GPTConfig(TransformerConfig):
     nonlinearity: ActivationName = "gelu"
     """`gelu` is exact; OpenAI's GPT-2 uses `gelu_new`."""
     norm_type: NormName = "layernorm"
-    use_rms_norm: bool = False
-    """The 1.x spelling of `norm_type: rmsnorm`."""
     attention_dropout_rate: Probability | None = 0.1
     """Null follows `dropout_rate`."""
     use_bias_in_output: bool = False
@@ -69,10 +79,6 @@ class GPTConfig(TransformerConfig):
     @property
     def positions(self) -> str | None:
         return self.position_embedding_type if self.use_position_embedding else None
-
-    @property
-    def norm(self) -> str:
-        return "rmsnorm" if self.use_rms_norm else self.norm_type
 
 
 class GPTData(DataConfig):

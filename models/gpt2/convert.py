@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from modelzoo.common.checkpoints.conversion import (
+from modelzoo.errors import InputError
+from modelzoo.kit.convert import (
     VENDOR_SPELLINGS,
     Conversion,
     Names,
@@ -13,7 +14,6 @@ from modelzoo.common.checkpoints.conversion import (
     refuse_unless,
     vendor_block,
 )
-from modelzoo.errors import InputError
 
 VENDOR = Names(
     {
@@ -92,7 +92,6 @@ def to_config(model: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
         "position_embedding_type": "learned",
         "use_position_embedding": True,
         "norm_type": "layernorm",
-        "use_rms_norm": False,
     }
     no_mup = {
         "mup_base_hidden_size": None,

@@ -4,12 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader
 
-from modelzoo.common.data.shards import Shards
-from modelzoo.common.data.text import TokenDataset, without_padding
-from modelzoo.common.params import Params, reads
-from modelzoo.common.params.load import as_params
 from modelzoo.errors import InputError
+from modelzoo.kit.config import Params, as_params, reads
+from modelzoo.kit.data import Shards, TokenDataset, without_padding
 
 from .config import GPTConfig, GPTData
 
@@ -18,6 +17,8 @@ FEATURES = ("input_ids", "attention_mask", "labels")
 
 class Windows(TokenDataset):
     """Reads rows of (3, L), or cuts a corpus into windows that share their edges."""
+
+    padding = {}  # zeros, which the mask leaves out of the loss
 
     def __init__(self, folder: Path, data: GPTData, model: GPTConfig) -> None:
         super().__init__(folder, Shards(folder), model.vocab_size, ("lm", "finetune"))
@@ -57,17 +58,17 @@ class Windows(TokenDataset):
         return without_padding(batch, "attention_mask", FEATURES) if self.trims else batch
 
 
-def _loader(params: Params, name: str) -> Any:
+def _loader(params: Params, name: str) -> DataLoader[Any] | None:
     params = as_params(params, name)
     data, model = GPTData.read(params, name), GPTConfig.read(params, "model")
     return data.loader(params, name, lambda folder: Windows(folder, data, model))
 
 
 @reads(GPTData)
-def get_train_dataloader(params: Params) -> Any:
+def get_train_dataloader(params: Params) -> DataLoader[Any] | None:
     return _loader(params, "train_input")
 
 
 @reads(GPTData)
-def get_eval_dataloader(params: Params) -> Any:
+def get_eval_dataloader(params: Params) -> DataLoader[Any] | None:
     return _loader(params, "eval_input")

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from modelzoo.common.params import Params, reads
-from modelzoo.common.params.model_keys import block_groups, scaled, truncated_normal
 from modelzoo.common.pytorch.generation import NextLogits
 from modelzoo.common.pytorch.heads import VocabularyHead, mean_over
 from modelzoo.common.pytorch.layers import (
@@ -15,6 +13,7 @@ from modelzoo.common.pytorch.layers import (
     TransformerDecoderLayer,
     create_norm,
 )
+from modelzoo.kit.config import Params, block_groups, reads, scaled, truncated_normal
 
 from .config import GPTConfig
 from .convert import CONVERSION
@@ -22,10 +21,12 @@ from .convert import CONVERSION
 
 @reads(GPTConfig)
 class GPT2Model(nn.Module):
+    """Embeddings, causal blocks and an output layer that may share the token table. Every weight starts as in GPT-2."""
+
     conversion = CONVERSION
     lr_groups = block_groups("decoder")
 
-    def __init__(self, params: Params) -> None:
+    def __init__(self, params: GPTConfig | Params) -> None:
         super().__init__()
         config = self.config = GPTConfig.read(params, "model")
         self.lr_factors = config.mup_factors("decoder")
@@ -52,11 +53,11 @@ class GPT2Model(nn.Module):
         block = TransformerDecoderLayer(
             activation=config.nonlinearity,
             norm_first=True,
-            norm_layer=config.norm,
+            norm_layer=config.norm_type,
             add_cross_attention=False,
             **config.block_arguments(inner, outer),
         )
-        final_norm = create_norm(config.norm, config.hidden_size, config.layer_norm_epsilon)
+        final_norm = create_norm(config.norm_type, config.hidden_size, config.layer_norm_epsilon)
         self.decoder = TransformerDecoder(block, config.num_hidden_layers, final_norm)
         self.lm_head = VocabularyHead(
             config.hidden_size,

@@ -6,17 +6,29 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import AliasChoices, Field, model_validator
 
-from modelzoo.common.data.config import DataConfig
-from modelzoo.common.data.text import fill_auto
-from modelzoo.common.params import Params, Section
-from modelzoo.common.params.model_keys import ActivationName, Depth, NormName
-from modelzoo.common.params.section import Auto, Count, Invalid, Positive, Probability, Rate
-from modelzoo.data_preprocessing.samples import sample_folder
+from modelzoo.kit.config import (
+    ActivationName,
+    Auto,
+    Count,
+    DataConfig,
+    Depth,
+    Invalid,
+    NormName,
+    OldSwitch,
+    Params,
+    Positive,
+    Probability,
+    Rate,
+    Section,
+    fill_auto,
+    sample_folder,
+)
 
 
 class T5Config(Section):
     no_effect = ("attention_softmax_fp32",)
     fixed_on_resume = ("num_heads", "use_pre_encoder_decoder_layer_norm")
+    old_spellings = {"use_t5_layer_norm": OldSwitch(False, "norm_type", "layernorm")}
 
     src_vocab_size: Auto = 32128
     """`auto` takes it from the data."""
@@ -36,8 +48,6 @@ class T5Config(Section):
     """Gated ones too; T5 1.1 uses `geglu_new`."""
     decoder_nonlinearity: ActivationName | None = None
     norm_type: NormName = "rmsnorm"
-    use_t5_layer_norm: bool = True
-    """False is the 1.x spelling of `norm_type: layernorm`."""
     layer_norm_epsilon: Rate = 1e-5
     use_pre_encoder_decoder_layer_norm: bool = True
     """Pre-norm blocks. Each stack ends in a norm either way."""
@@ -100,10 +110,6 @@ class T5Config(Section):
         for side in ("src", "tgt"):
             if length := params.get("train_input", {}).get(f"{side}_max_sequence_length"):
                 section.setdefault(f"{side}_max_position_embeddings", length)
-
-    @property
-    def norm(self) -> str:
-        return self.norm_type if self.use_t5_layer_norm else "layernorm"
 
     @property
     def table_rows(self) -> tuple[int, int]:

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from modelzoo.common.checkpoints.conversion import VENDOR_SPELLINGS, Conversion, Names, refuse_unless, vendor_block
 from modelzoo.errors import InputError
+from modelzoo.kit.convert import VENDOR_SPELLINGS, Conversion, Names, refuse_unless, vendor_block
 
 VENDOR = Names(
     {
@@ -92,7 +92,7 @@ def from_config(config: dict[str, Any], weights: Mapping[str, Any]) -> dict[str,
 
 def to_config(model: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
     config = model.config
-    on = ("use_t5_layer_norm", "use_pre_encoder_decoder_layer_norm", "share_encoder_decoder_embedding")
+    on = ("use_pre_encoder_decoder_layer_norm", "share_encoder_decoder_embedding")
     off = (
         "use_projection_bias_in_attention",
         "use_ffn_bias",

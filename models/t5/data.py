@@ -9,13 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader
 
-from modelzoo.common.data.shards import Shards
-from modelzoo.common.data.text import TokenDataset, without_padding
-from modelzoo.common.data.vendor_text import padded
-from modelzoo.common.params import Params, reads
-from modelzoo.common.params.load import as_params
 from modelzoo.errors import InputError
+from modelzoo.kit.config import Params, as_params, reads
+from modelzoo.kit.data import DataInfo, Output, Record, Shards, TokenDataset, padded, without_padding
 
 from . import spans
 from .config import T5Config, T5Data
@@ -25,6 +23,10 @@ SOURCE, TARGET = ("input_ids", "attention_mask"), ("decoder_input_ids", "decoder
 
 
 class Pairs(TokenDataset):
+    """Rows of a source and its target."""
+
+    padding = {}  # zeros, which the two masks hide
+
     def __init__(self, folder: Path, table: Any, data: T5Data, model: T5Config) -> None:
         super().__init__(folder, table, min(model.table_rows), ("t5", "translation"))
         self.data, self.model = data, model
@@ -59,15 +61,9 @@ class Pairs(TokenDataset):
             batch["loss_weight"] = np.full((len(rows), 1), len(rows) / max(1, batch[TARGET[1]].sum()), np.float32)
         return batch
 
-    def attach_to(self, model: Any) -> None:
-        if "tokenizer.json" in self.assets:
-            model.eos_id = self.tokenizer.roles.get("eos")
-
-    def describe_predictions(
-        self, outputs: Iterator[tuple[Any, Any]], folder: Path, assets: dict[str, str]
-    ) -> Iterator[dict[str, Any]]:
+    def prediction_records(self, outputs: Iterator[Output], folder: Path, info: DataInfo) -> Iterator[Record]:
         eos = self.tokenizer.id_of("eos")
-        for batch, generated in outputs:
+        for batch, generated, _ in outputs:
             for source, real, ids in zip(batch["input_ids"], batch["attention_mask"] > 0, generated, strict=True):
                 texts = (self.tokenizer.decode(row[row != eos]).strip() for row in (source[real], ids))
                 yield dict(zip(("source", "prediction"), texts, strict=True))
@@ -119,7 +115,7 @@ class CorruptedSpans(Pairs):
         return {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
 
 
-def _loader(params: Params, name: str) -> Any:
+def _loader(params: Params, name: str) -> DataLoader[Any] | None:
     params = as_params(params, name)
     data, model = T5Data.read(params, name), T5Config.read(params, "model")
 
@@ -133,10 +129,10 @@ def _loader(params: Params, name: str) -> Any:
 
 
 @reads(T5Data)
-def get_train_dataloader(params: Params) -> Any:
+def get_train_dataloader(params: Params) -> DataLoader[Any] | None:
     return _loader(params, "train_input")
 
 
 @reads(T5Data)
-def get_eval_dataloader(params: Params) -> Any:
+def get_eval_dataloader(params: Params) -> DataLoader[Any] | None:
     return _loader(params, "eval_input")

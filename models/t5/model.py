@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from modelzoo.common.params import Params, reads
-from modelzoo.common.params.model_keys import block_groups, truncated_normal
-from modelzoo.common.pytorch import layers
+import modelzoo.common.pytorch.layers as layers
 from modelzoo.common.pytorch.generation import NextLogits, generate_tokens
 from modelzoo.common.pytorch.heads import VocabularyHead, mean_over
+from modelzoo.kit.config import Params, block_groups, reads, truncated_normal
+from modelzoo.kit.data import DataInfo
 
 from .config import T5Config
 from .convert import CONVERSION
@@ -49,7 +49,7 @@ def stack(config: T5Config, side: str) -> nn.Module:
         config.layer_norm_epsilon,
         batch_first=True,
         norm_first=config.use_pre_encoder_decoder_layer_norm,
-        norm_layer=config.norm,
+        norm_layer=config.norm_type,
         attention_inner_dim=config.d_kv * config.num_heads,
         attention_type="scaled_dot_product" if config.use_transformer_initialization or by_width else "dot_product",
         scale_qk_dot_by_d=by_width,
@@ -63,7 +63,7 @@ def stack(config: T5Config, side: str) -> nn.Module:
     if config.relu_dropout_rate is not None:
         block.dropout.p = config.relu_dropout_rate
     depth = getattr(config, f"{side}_num_hidden_layers") or config.encoder_num_hidden_layers
-    final_norm = layers.create_norm(config.norm, config.d_model, config.layer_norm_epsilon)
+    final_norm = layers.create_norm(config.norm_type, config.d_model, config.layer_norm_epsilon)
     return (layers.TransformerEncoder if side == "encoder" else layers.TransformerDecoder)(block, depth, final_norm)
 
 
@@ -85,11 +85,13 @@ def embedding(config: T5Config, rows: int, positions: int | None, bidirectional:
 
 @reads(T5Config)
 class T5Model(nn.Module):
+    """An encoder and a decoder that attends to it, usually with one token table between them and the output layer."""
+
     conversion = CONVERSION
     lr_groups = block_groups("encoder") | block_groups("decoder") | {"lm_head": ["lm_head.weight"]}
-    eos_id: int | None = None  # where predictions end; the data sets it
+    eos_id: int | None = None  # where predictions end
 
-    def __init__(self, params: Params) -> None:
+    def __init__(self, params: T5Config | Params) -> None:
         super().__init__()
         config = self.config = T5Config.read(params, "model")
         source_rows, target_rows = config.table_rows
@@ -130,6 +132,9 @@ class T5Model(nn.Module):
             self.lr_factors = {
                 f"{side}_{name}": 1 / ratio for side in ("encoder", "decoder") for name, ratio in ratios.items()
             }
+
+    def use_data(self, info: DataInfo) -> None:
+        self.eos_id = info.eos_id
 
     def _embed(self, table: layers.EmbeddingLayer, ids: Tensor, past: int = 0) -> tuple[Tensor, Tensor | None]:
         x = table(ids, past_length=past)

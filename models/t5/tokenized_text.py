@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from modelzoo.common.data.tokenizer import Tokenizer
-from modelzoo.common.data.vendor_text import Lines, padded, read_meta, read_vocabulary
-from modelzoo.console import log
 from modelzoo.errors import InputError
+from modelzoo.kit.data import Lines, Tokenizer, log, padded, read_meta, read_vocabulary
 
 from .config import T5Data
 

@@ -6,12 +6,21 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import Field, model_validator
 
-from modelzoo.common.data.config import DataConfig
-from modelzoo.common.data.text import fill_auto
-from modelzoo.common.params import Params, Section
-from modelzoo.common.params.model_keys import ActivationName, InitializerSpec, Lower
-from modelzoo.common.params.section import Auto, Count, Invalid, Positive, Probability
-from modelzoo.data_preprocessing.samples import sample_folder
+from modelzoo.kit.config import (
+    ActivationName,
+    Auto,
+    Count,
+    DataConfig,
+    InitializerSpec,
+    Invalid,
+    Lower,
+    Params,
+    Positive,
+    Probability,
+    Section,
+    fill_auto,
+    sample_folder,
+)
 
 Convolution = Literal["3x3_conv", "3x3_dw_conv", "1x1_conv"]
 Norm = Literal["batchnorm2d", "batchnorm3d", "group", "group_instance", "instance2d", "instance3d"]

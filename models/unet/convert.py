@@ -1,6 +1,6 @@
 """UNet's weights in other formats."""
 
-from modelzoo.common.checkpoints.conversion import VENDOR_SPELLINGS, Conversion, Names
+from modelzoo.kit.convert import VENDOR_SPELLINGS, Conversion, Names
 
 TABLE = {
     "encoder.*": "encoder.unet_blocks.*",

@@ -1,25 +1,27 @@
 """Images with masks. A batch is (images [B, channels, *size], class ids [B, *size])."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch.utils.data import DataLoader
 
-from modelzoo.common.data.loader import BatchDataset
-from modelzoo.common.data.shards import Shards
-from modelzoo.common.params import Params, reads
-from modelzoo.common.params.load import as_params
 from modelzoo.errors import InputError, MissingData
-from modelzoo.files import atomic
+from modelzoo.kit.config import Params, as_params, reads
+from modelzoo.kit.data import MASK_VALUES, BatchDataset, DataInfo, Output, Record, Shards, atomic
 
 from .config import UNetConfig, UNetData
 
 IGNORED = 255
+PALETTE = np.array([[0, 0, 0], [255, 255, 255], *np.random.default_rng(0).integers(60, 256, (254, 3))], np.uint8)
 
 
 class Scans(BatchDataset):
+    """Images or volumes from one folder of shards, normalised, and for training cropped and augmented."""
+
     def __init__(self, folder: Path, data: UNetData, model: UNetConfig, training: bool) -> None:
         if data.data_processor not in (None, "Hdf5DataProcessor") and not any(folder.glob("*.h5")):
             raise MissingData(
@@ -90,48 +92,52 @@ class Scans(BatchDataset):
             return (x - x.mean()) / (x.std() or 1)
         return x / top if method == "zero_one" else x * (2 / top) - 1 if method == "zero_centered" else x
 
-    def describe_predictions(
-        self, outputs: Iterator[tuple[Any, Any]], folder: Path, assets: dict[str, str]
-    ) -> Iterator[dict[str, Any]]:
-        """Masks go to `masks/`: a palette PNG whose values are class ids, or a .npy file for a volume."""
+    def info(self) -> DataInfo:
+        values = self.shards.manifest.get("mask_values")  # the grey level or colour of each class
+        assets = {MASK_VALUES: json.dumps(values)} if values else {}
+        return DataInfo(str(self.folder), assets, fingerprints=(self.shards.fingerprint,))
+
+    def prediction_records(self, outputs: Iterator[Output], folder: Path, info: DataInfo) -> Iterator[Record]:
         (folder / "masks").mkdir(exist_ok=True)
-        colours = np.array(
-            [[0, 0, 0], [255, 255, 255], *np.random.default_rng(0).integers(60, 256, (254, 3))], np.uint8
-        )
-        for row, mask in enumerate(mask.numpy() for _, masks in outputs for mask in masks):
-            name = Path(self.shards.example(row).get("name", "image")).name
-            path = folder / "masks" / f"{row:05d}_{name}.{'png' if mask.ndim == 2 else 'npy'}"
-            with atomic(path) as partial, partial.open("wb") as file:
-                if mask.ndim == 2:
-                    picture = Image.fromarray(mask)
-                    picture.putpalette(colours.tobytes())
-                    picture.save(file, "PNG")
-                else:
-                    np.save(file, mask)
-            yield {
-                "image": name,
-                "mask": str(path),
-                "pixels_by_class": np.bincount(mask.ravel(), minlength=self.model.num_classes).tolist(),
-            }
+        for output in outputs:
+            for row, mask in zip(output.rows.tolist(), output.result.numpy(), strict=True):
+                name = Path(self.shards.example(row).get("name", "image")).name
+                path = _save_mask(mask, folder / "masks", f"{self.first_row + row:05d}_{name}")
+                pixels = np.bincount(mask.ravel(), minlength=self.model.num_classes)
+                yield {"image": name, "mask": str(path), "pixels_by_class": pixels.tolist()}
 
 
-def _loader(params: Params, name: str) -> Any:
+def _save_mask(mask: np.ndarray, folder: Path, stem: str) -> Path:
+    """As a palette PNG whose values are class ids, or as a .npy file for a volume."""
+    is_volume = mask.ndim == 3
+    path = folder / f"{stem}.{'npy' if is_volume else 'png'}"
+    with atomic(path) as partial, partial.open("wb") as file:
+        if is_volume:
+            np.save(file, mask)
+        else:
+            picture = Image.fromarray(mask)
+            picture.putpalette(PALETTE.tobytes())
+            picture.save(file, "PNG")
+    return path
+
+
+def _loader(params: Params, name: str) -> DataLoader[Any] | None:
     params = as_params(params, name)
     data, model = UNetData.read(params, name), UNetConfig.read(params, "model")
     if "normalize_data_method" not in data.model_fields_set:  # evaluation must see pixels as training did
         data = data.model_copy(
             update={"normalize_data_method": params.get("train_input", {}).get("normalize_data_method")}
         )
-    if params.get("runconfig", {}).get("mode") == "predict":  # images may differ in size
+    if params.predicts:  # images may differ in size
         data = data.model_copy(update={"batch_size": 1})
     return data.loader(params, name, lambda folder: Scans(folder, data, model, name == "train_input"))
 
 
 @reads(UNetData)
-def get_train_dataloader(params: Params) -> Any:
+def get_train_dataloader(params: Params) -> DataLoader[Any] | None:
     return _loader(params, "train_input")
 
 
 @reads(UNetData)
-def get_eval_dataloader(params: Params) -> Any:
+def get_eval_dataloader(params: Params) -> DataLoader[Any] | None:
     return _loader(params, "eval_input")

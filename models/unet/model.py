@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modelzoo.common.params import Params, reads
 from modelzoo.common.pytorch.heads import mean_over
 from modelzoo.common.pytorch.layers import Dropout, create_initializer, get_activation
 from modelzoo.common.pytorch.metrics import AccuracyMetric, DiceCoefficientMetric, MeanIOUMetric
 from modelzoo.common.pytorch.summaries import summarize_image
+from modelzoo.kit.config import Params, reads
 
 from .config import UNetConfig
 from .convert import CONVERSION
@@ -65,9 +65,11 @@ class Block(nn.Module):
 
 @reads(UNetConfig)
 class UNet(nn.Module):
+    """Segments images or volumes. Its `forward` gives one of four losses, and `predict` a class for each pixel."""
+
     conversion = CONVERSION
 
-    def __init__(self, params: Params) -> None:
+    def __init__(self, params: UNetConfig | Params) -> None:
         super().__init__()
         config = self.config = UNetConfig.read(params, "model")
         first = config.initial_conv_filters
@@ -89,7 +91,7 @@ class UNet(nn.Module):
         self.dropout = Dropout(config.dropout_rate)
         self.final_conv = layer(config, "Conv")(below, 1 if config.loss == "bce" else config.num_classes, 1)
         for module in self.modules():
-            if isinstance(module, nn.modules.conv._ConvNd):
+            if isinstance(module, layer(config, "Conv") | layer(config, "ConvTranspose")):
                 create_initializer(config.initializer)(module.weight)
                 if module.bias is not None:
                     create_initializer(config.bias_initializer)(module.bias)

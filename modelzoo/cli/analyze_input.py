@@ -1,5 +1,6 @@
 """`modelzoo analyze-input TARGET`."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -44,7 +45,9 @@ def main(argv: Sequence[str]) -> None:
         )
     path = Path(args.target)
     script = path if path.suffix == ".py" else path / "run.py"
-    token = input_analysis.requested.set(input_analysis.Request(args.workers, args.seconds, args.cpus_per_node))
+    # The rest of the script expects a trained model, so it must not run.
+    request = input_analysis.Request(args.workers, args.seconds, args.cpus_per_node, when_done=lambda: sys.exit(0))
+    token = input_analysis.requested.set(request)
     try:
         if script.is_file() or path.suffix == ".py":
             compat.run_script(str(script), passed)

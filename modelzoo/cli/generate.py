@@ -31,27 +31,29 @@ def main(argv: Sequence[str]) -> None:
     import torch
 
     from modelzoo.common.data.tokenizer import Tokenizer
+    from modelzoo.common.model_spec import ModelOffer
     from modelzoo.common.pytorch.generation import Sampling, generate_tokens
 
     sampling = Sampling(args.temperature, args.top_k, args.top_p)
     opened, assets = open_with_assets(args)
-    if not hasattr(opened.model, "decoding"):
+    if (decoding := ModelOffer.of(opened.model).decoding) is None:
         raise InputError(f"{type(opened.model).__name__} does not write text. For its predictions, use --mode predict.")
     tokenizer, device = Tokenizer.from_assets(assets, args.source), "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer.backend.encode_special_tokens = False  # one typed in a prompt is meant
-    model, eos = opened.model.to(device), tokenizer.roles.get("eos")
+    opened.model.to(device)
+    eos = tokenizer.roles.get("eos")
     ids = tokenizer.encode(args.prompt.encode(errors="replace").decode())
     torch.seed() if args.seed is None else torch.manual_seed(args.seed)
     with torch.inference_mode():
-        if inspect.signature(model.decoding).parameters:  # an encoder reads the prompt
+        if inspect.signature(decoding).parameters:  # an encoder reads the prompt
             source = torch.tensor([[*ids, tokenizer.id_of("eos")]], device=device)
             next_logits, start, shown = (
-                model.decoding(source, torch.ones_like(source)),
+                decoding(source, torch.ones_like(source)),
                 [tokenizer.decoder_start_id],
                 [],
             )
         else:
-            next_logits, start, shown = model.decoding(), ids or [tokenizer.id_of("eos")], ids
+            next_logits, start, shown = decoding(), ids or [tokenizer.id_of("eos")], ids
         tokens = generate_tokens(next_logits, torch.tensor([start], device=device), args.max_new_tokens, eos, sampling)
         for text in stream_text(tokenizer, shown, (int(token) for token in tokens if int(token) != eos)):
             print(_CONTROL.sub("\ufffd", text) if sys.stdout.isatty() else text, end="", flush=True)

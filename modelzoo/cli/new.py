@@ -9,7 +9,7 @@ from modelzoo.console import log
 from modelzoo.errors import InputError
 from modelzoo.models import catalog
 
-SOURCES = ("fc_mnist", "bert", "gpt2", "t5", "unet", "blank")
+SOURCES = (*catalog.FORKABLE, "blank")
 
 TEST = '''"""Run with pytest."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from modelzoo.common.arguments import parse_run_flags
-from modelzoo.common.run_utils import run_command
+from modelzoo.common.launch import run_command
 from modelzoo.errors import InputError
 from modelzoo.models.catalog import MODELS, find_params, model_folder
 

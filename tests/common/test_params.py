@@ -1,18 +1,23 @@
 """Dialects, and params files as people really write them."""
 
+from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
-from helpers import SHARED, Line, fit, needs_shared, points, tiny, train
+from helpers import FIVE, HEADS, SHARED, Line, fit, needs_shared, points, tiny, train
 from hypothesis import given
 from hypothesis import strategies as st
 
-from modelzoo.common.params import load_params, yaml_file
-from modelzoo.common.params.problems import Problems
+from modelzoo.common.model_spec import ModelSpec
+from modelzoo.common.params import Section, load, load_params, yaml_file
+from modelzoo.common.params.problems import Origin, ParamsError, Problems
+from modelzoo.common.params.runconfig import Batching
+from modelzoo.common.params.writing import to_trainer_dialect
 from modelzoo.common.run_utils import run
-from modelzoo.common.trainer.compiling import without_weights
-from modelzoo.common.trainer.settings import Code, read_settings
+from modelzoo.common.trainer.run import without_weights
+from modelzoo.common.trainer.run_spec import resolve, translate
 from modelzoo.errors import InputError
 from modelzoo.models.catalog import MODELS, model_folder, shipped_params
 
@@ -32,14 +37,19 @@ runconfig:
 """
 
 
+def run_spec(name, source, overrides=(), **flags):
+    model = ModelSpec.of(*model_folder(name).code())
+    return resolve(model, translate(model, source, overrides, flags))
+
+
 def settings(content, *overrides, name="fc_mnist"):
     Path("p.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_settings(Code(*model_folder(name).code()), "p.yaml", list(overrides), {}, {})
+    return run_spec(name, "p.yaml", overrides)
 
 
 def test_numbers_in_a_file_and_in_set():
     read = settings(LEGACY, "optimizer.weight_decay=1e-08", "runconfig.log_steps=1_000", "runconfig.seed=010")
-    assert (read.run.max_steps, read.run.log_steps, read.run.seed) == (1000, 1000, 10)
+    assert (read.config.max_steps, read.config.log_steps, read.config.seed) == (1000, 1000, 10)
     assert (read.params["optimizer"]["learning_rate"], read.recipe.arguments["weight_decay"]) == (1e-4, 1e-8)
 
 
@@ -200,10 +210,7 @@ def test_params_that_do_not_fit_the_data_name_both_sides(name, override, message
 
 
 def build_without_weights(name, path):
-    code = Code(*model_folder(name).code())
-    read = read_settings(code, path, [], {"validate_only": True}, {})
-    read.complete(code)
-    return without_weights(code, read)
+    return without_weights(run_spec(name, path, validate_only=True))
 
 
 CEREBRAS_GPT = {"111m": 111_050_496, "256m": 255_977_024, "590m": 590_310_912, "1p3b": 1_315_723_264}
@@ -216,7 +223,7 @@ SIZES |= {"gpt2 small": 124_439_808, "gpt2 xl": 1_557_611_200, "bert base": 110_
 def test_shipped_params_are_valid_and_have_the_published_sizes(name):
     for stem, path in shipped_params(name).items():
         assert "trainer" in yaml.safe_load(path.read_text())
-        read_settings(Code(*model_folder(name).code()), path, [], {}, {})
+        run_spec(name, path, validate_only=True)
         if size := SIZES.get(f"{name} {stem}"):
             assert sum(weight.numel() for weight in build_without_weights(name, path).parameters()) == size
 
@@ -236,3 +243,97 @@ def test_every_vendor_file_builds_its_model(release):
                 build_without_weights(name, path)
         else:
             assert all(weight.is_meta for weight in build_without_weights(name, path).parameters())
+
+
+@pytest.mark.parametrize("name", [*FIVE, *HEADS])
+def test_params_are_translated_and_each_section_validated_once(name):
+    params, validated = tiny(name), Counter()
+    validate = Section.model_validate.__func__
+
+    def counting(schema, given):
+        validated[schema] += 1
+        return validate(schema, given)
+
+    with (
+        mock.patch.object(Section, "model_validate", classmethod(counting)),
+        mock.patch.object(load, "Problems", wraps=Problems) as translations,
+    ):
+        train(name, params, 1)
+    spec = ModelSpec.of(*model_folder(name).code())
+    assert translations.call_count == 1
+    # The keys of a data section are validated for `train_input` and for `eval_input`.
+    assert {schema for schema, times in validated.items() if times > 1} == {spec.train_data.config, Batching}
+    assert max(validated.values()) == 2 and validated[spec.config] == 1
+
+
+def test_a_section_that_the_users_code_edits_is_read_afresh():
+    model_fn, *loaders = model_folder("fc_mnist").code()
+
+    def wider(params):
+        params["model"]["hidden_sizes"] = [7]
+        return model_fn(params)
+
+    assert run(wider, *loaders, params=tiny("fc_mnist"), max_steps=1).model.last_layer.in_features == 7
+
+
+def test_a_model_takes_its_typed_config():
+    model_fn = model_folder("gpt2").code()[0]
+    config = model_fn.params_schema(vocab_size=11, hidden_size=8, num_heads=2, num_hidden_layers=1, filter_size=8)
+    assert model_fn(config).config is config and model_fn(config).lm_head.weight.shape == (11, 8)
+
+
+@pytest.mark.parametrize(
+    "name, key, setting, norm",
+    [("gpt2", "use_rms_norm", True, "rmsnorm"), ("gpt2", "use_rms_norm", False, "layernorm"),
+     ("t5", "use_t5_layer_norm", False, "layernorm"), ("t5", "use_t5_layer_norm", True, "rmsnorm")],
+)  # fmt: skip
+def test_old_spellings_are_translated_before_a_model_sees_them(name, key, setting, norm):
+    schema = model_folder(name).code()[0].params_schema
+    assert schema.read({key: setting}, "model").norm_type == norm
+    with pytest.raises(InputError, match=f"model.{key}: expected true or false"):
+        schema.read({key: "rms"}, "model")
+
+
+def test_mistakes_are_data():
+    with pytest.raises(ParamsError) as caught:
+        settings(LEGACY.replace("1e-4", "{scheduler: StepLR, initial_learning_rate: 1, step_size: 0, gamma: 1}"))
+    (problem,) = caught.value.problems
+    assert (problem.origin, problem.path) == (Origin("p.yaml", 9), ("optimizer", "learning_rate", "step_size"))
+
+
+def test_a_schedule_from_python_may_be_a_function():
+    params = tiny("fc_mnist", exact=True)
+    schedule = {"scheduler": "LambdaLR", "initial_learning_rate": 0.08, "lr_lambda": lambda step: 0.5**step}
+    params["optimizer"]["learning_rate"] = schedule
+    results = train("fc_mnist", params, 3, mode="train")
+    assert [record["lr"] for record in results.history] == [0.08, 0.04, 0.02]
+
+
+def meaning(spec):
+    rates = [[schedule.lr_at(step) for step in (0, 1, 99, 1499, 20_000, 10**6)] for schedule in spec.recipe.schedules]
+    optimizer = spec.recipe.config.model_dump(exclude={"learning_rate", "tagged_schedulers"})
+    sections = [(section.name, section.config, section.micro_batch_size) for section in spec.sections]
+    model = spec.model.config.read(spec.params, "model")
+    return rates, optimizer, sections, model.model_dump(), spec.config.model_dump(), spec.precision.model_dump()
+
+
+def assert_written_back(name, path):
+    spec = run_spec(name, path, validate_only=True)
+    for written in (spec.resolved, to_trainer_dialect(spec.resolved)):
+        Path("written.yaml").write_text(yaml.safe_dump(written))
+        assert meaning(run_spec(name, "written.yaml")) == meaning(spec), path
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_resolved_params_are_written_back_in_either_dialect(name):
+    for path in shipped_params(name).values():
+        assert_written_back(name, path)
+
+
+@needs_shared
+def test_the_vendors_params_are_written_back_in_either_dialect():
+    paths = [path for path in (SHARED / "compat/configs").glob("*/*/*.yaml") if path.parent.name != "fc_mnist_tf"]
+    paths = [path for path in paths if "sparsity" not in path.read_text()]
+    assert len(paths) > 100
+    for path in paths:
+        assert_written_back(path.parent.name.replace("bert_", "bert/"), path)

@@ -14,6 +14,7 @@ from modelzoo.common.pytorch.layers.initializers import Initializer, initialize
 from modelzoo.common.pytorch.layers.positions import RotaryPositionEmbeddingHelper
 from modelzoo.device import kernels
 from modelzoo.device.kernels.attention import causal_mask
+from modelzoo.errors import ArgumentError
 
 
 class AttentionScale(TypedDict, total=False):
@@ -60,7 +61,7 @@ class MultiheadAttention(nn.Module):
         checks.probability(dropout=dropout)
         if inner % num_heads:
             name = "inner_dim" if extras.get("inner_dim") else "embed_dim"
-            raise ValueError(f"{name}: expected a multiple of num_heads ({num_heads}), got {inner}")
+            raise ArgumentError(name, f"expected a multiple of num_heads ({num_heads}), got {inner}")
         self.head_dim = inner // num_heads
         kind = extras.get("attention_type", "scaled_dot_product")
         checks.one_of("attention_type", kind, ("scaled_dot_product", "dot_product"))
@@ -217,8 +218,9 @@ def _additive(name: str, mask: Tensor, like: Tensor) -> Tensor:
     if mask.dtype == torch.bool:
         return like.new_zeros(mask.shape).masked_fill(mask, -math.inf)
     if not mask.is_floating_point():  # a batch's 1 means "real" and torch's True means "blocked": do not guess
-        raise ValueError(
-            f"{name}: expected bool (True is blocked) or floats to add, got {mask.dtype}. "
-            "For a mask where 1 marks real tokens, pass `mask == 0`."
+        raise ArgumentError(
+            name,
+            f"expected bool (True is blocked) or floats to add, got {mask.dtype}. "
+            "For a mask where 1 marks real tokens, pass `mask == 0`.",
         )
     return mask.to(like.dtype)

@@ -18,6 +18,7 @@ from modelzoo.common.pytorch.layers.feed_forward import Linear, activate
 from modelzoo.common.pytorch.layers.initializers import Initializer, initialize
 from modelzoo.common.pytorch.layers.norms import NormLayer, create_norm
 from modelzoo.common.pytorch.layers.positions import RotaryPositionEmbeddingHelper
+from modelzoo.errors import ArgumentError
 
 
 class _Attention(AttentionScale, total=False):
@@ -82,7 +83,7 @@ class _Block(nn.Module):
         rates = {name: dropout if rate is None else rate for name, rate in rates.items()}
         checks.probability(dropout=dropout, **rates)
         if d_model % nhead and not extras.get("attention_inner_dim"):
-            raise ValueError(f"d_model: expected a multiple of nhead ({nhead}), got {d_model}")
+            raise ArgumentError("d_model", f"expected a multiple of nhead ({nhead}), got {d_model}")
         self.norm_first, self.extras = norm_first, extras
         self.activation_checkpointing = extras.get("activation_checkpointing", False)
         factory = {"device": device, "dtype": dtype}
@@ -153,12 +154,11 @@ def _attend(
         source = x if memory is None else memory
         try:
             return attention(x, source, source, need_weights=False, **options)[0]
-        except ValueError as error:
-            theirs, _, rest = str(error).partition(": ")
-            ours = {"attn_mask": names[0], "key_padding_mask": names[1], "key": "memory"}.get(theirs)
+        except ArgumentError as error:
+            ours = {"attn_mask": names[0], "key_padding_mask": names[1], "key": "memory"}.get(error.argument)
             if ours is None:
                 raise
-            raise ValueError(f"{ours}: {rest}") from None
+            raise ArgumentError(ours, error.problem) from None
 
     return sublayer
 
@@ -266,7 +266,9 @@ class TransformerDecoderLayer(_Block):
         if self.add_cross_attention:
             checks.sequence("memory", memory, self.self_attn.embed_dim)
             if past_kv and memory_is_causal and memory_mask is None:
-                raise ValueError("memory_is_causal: expected a memory_mask beside it when past_kv is given, got None")
+                raise ArgumentError(
+                    "memory_is_causal", "expected a memory_mask beside it when past_kv is given, got None"
+                )
             sublayers[2] = _attend(
                 self.multihead_attn,
                 memory,
@@ -279,5 +281,5 @@ class TransformerDecoderLayer(_Block):
                 past_kv_self_attn=False if past_kv else None,
             )
         elif memory is not None:
-            raise ValueError("memory: expected None, since the layer was made with add_cross_attention=False")
+            raise ArgumentError("memory", "expected None, since the layer was made with add_cross_attention=False")
         return self._run(tgt, past_kv is not None, sublayers | {3: self._feed_forward})

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from modelzoo.errors import ArgumentError
+
 
 class KVCache:
     """Pass one as `past_kv` to a layer or a whole stack, and the same one with each later piece of the sequence."""
@@ -23,7 +25,7 @@ class KVCache:
         """Append [batch, heads, new, width] keys and values, and return all of this layer's."""
         keys, values, start = self._growing.get(layer, (k[:, :, :0], v[:, :, :0], 0))
         if len(keys) != len(k):
-            raise ValueError(f"past_kv: expected the batch size it was started with, {len(keys)}, got {len(k)}")
+            raise ArgumentError("past_kv", f"expected the batch size it was started with, {len(keys)}, got {len(k)}")
         end = start + k.shape[2]
         if k.requires_grad or keys.requires_grad:  # autograd needs the earlier tensors left as they were
             keys, values = torch.cat([keys[:, :, :start], k], 2), torch.cat([values[:, :, :start], v], 2)

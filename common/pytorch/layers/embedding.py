@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from modelzoo.common.pytorch.layers import checks, positions
 from modelzoo.common.pytorch.layers.initializers import Initializer, initialize
+from modelzoo.errors import ArgumentError
 
 POSITION_TYPES = ("learned", "fixed", "relative", "rotary", "alibi")
 
@@ -79,20 +80,22 @@ class EmbeddingLayer(nn.Module):
         position_ids: Tensor | None = None,
     ) -> Tensor:
         if input_ids.dtype not in (torch.int32, torch.int64):
-            raise ValueError(f"input_ids: expected int32 or int64, got {input_ids.dtype}")
+            raise ArgumentError("input_ids", f"expected int32 or int64, got {input_ids.dtype}")
         x = self.word_embeddings(input_ids)
         end = past_length + input_ids.shape[-1]
         if position_ids is None:
             position_ids = torch.arange(past_length, end, device=input_ids.device)
         if self.position_embeddings is not None:
             if end > (rows := self.position_embeddings.num_embeddings):
-                raise ValueError(f"input_ids: expected at most max_position_embeddings ({rows}) positions, got {end}")
+                raise ArgumentError(
+                    "input_ids", f"expected at most max_position_embeddings ({rows}) positions, got {end}"
+                )
             x = x + self.position_embeddings(position_ids)
         elif self.position_embedding_type == "fixed":
             x = x + positions.sinusoids(position_ids, x.shape[-1], *self.timescales).to(x.dtype)
         if segment_ids is not None:
             if self.segment_embeddings is None:
-                raise ValueError("segment_ids: expected None, since the layer was made without num_segments")
+                raise ArgumentError("segment_ids", "expected None, since the layer was made without num_segments")
             checks.shape("segment_ids", segment_ids, input_ids.shape)
             x = x + self.segment_embeddings(segment_ids)
         return x

@@ -10,6 +10,7 @@ from modelzoo.common.pytorch.layers.activations import Activation, get_activatio
 from modelzoo.common.pytorch.layers.dropout import Dropout
 from modelzoo.common.pytorch.layers.initializers import Initializer, initialize
 from modelzoo.device import kernels
+from modelzoo.errors import ArgumentError
 
 
 class Linear(nn.Linear):
@@ -56,7 +57,7 @@ class FeedForwardNetwork(nn.Module):
         activations, rates = layers_activation or [None] * depth, layers_dropout_rates or [None] * depth
         for name, values in (("layers_activation", activations), ("layers_dropout_rates", rates)):
             if isinstance(values, str) or len(values) != depth:
-                raise ValueError(f"{name}: expected a list of {depth}, one for each of layers_units, got {values!r}")
+                raise ArgumentError(name, f"expected a list of {depth}, one for each of layers_units, got {values!r}")
         self.input_unit = input_unit
         self.stages = nn.Sequential()
         for index, inputs in enumerate([input_unit, *layers_units][:depth]):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import init
 
 from modelzoo.common.pytorch.layers import checks
-from modelzoo.errors import suggest
+from modelzoo.errors import ArgumentError, suggest
 
 Initializer = str | Mapping[str, Any] | Callable[[Tensor], Any]
 
@@ -100,7 +100,7 @@ def create_initializer(initializer: Initializer) -> Callable[[Tensor], None]:
         allowed = list(inspect.signature(_INITIALIZERS[name]).parameters)[1:]
         for key in arguments.keys() - allowed:
             hint = suggest(key, allowed) if allowed else "It takes none."
-            raise ValueError(f"initializer: {name} has no argument {key!r}. {hint}")
+            raise ArgumentError("initializer", f"{name} has no argument {key!r}. {hint}")
         fill = partial(_INITIALIZERS[name], **arguments)
 
     def initialize(tensor: Tensor) -> None:

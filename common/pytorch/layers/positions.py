@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from modelzoo.common.pytorch.layers import checks
 from modelzoo.common.pytorch.layers.initializers import Initializer, initialize
+from modelzoo.errors import ArgumentError
 
 
 def sinusoids(positions: Tensor, width: int, min_timescale: float, max_timescale: float) -> Tensor:
@@ -43,9 +44,10 @@ class RelativePositionEmbeddingLayer(nn.Module):
         self.buckets = num_relative_attention_buckets // (2 if self.bidirectional else 1)  # for each direction
         self.max_distance = max_relative_positions
         if not 0 < self.buckets // 2 < self.max_distance:
-            raise ValueError(
-                "num_relative_attention_buckets: expected at least 2 for each direction, and fewer than twice "
-                f"max_relative_positions ({self.max_distance}), got {num_relative_attention_buckets}"
+            raise ArgumentError(
+                "num_relative_attention_buckets",
+                "expected at least 2 for each direction, and fewer than twice "
+                f"max_relative_positions ({self.max_distance}), got {num_relative_attention_buckets}",
             )
         if relative_attention_bias is None:
             relative_attention_bias = nn.Embedding(num_relative_attention_buckets, num_heads, device=device)
@@ -89,14 +91,14 @@ class RotaryPositionEmbeddingHelper:
     def __init__(self, rotary_dim: int, *, base: float = 10_000.0) -> None:
         checks.positive(rotary_dim=rotary_dim)
         if rotary_dim % 2:
-            raise ValueError(f"rotary_dim: expected an even number, got {rotary_dim}")
+            raise ArgumentError("rotary_dim", f"expected an even number, got {rotary_dim}")
         self.rotary_dim, self.base = rotary_dim, base
 
     def __call__(self, x: Tensor, offset: int = 0) -> Tensor:
         """`x` is [..., length, head width]."""
         size = self.rotary_dim
         if size > x.shape[-1]:
-            raise ValueError(f"rotary_dim: expected at most the head width, {x.shape[-1]}, got {size}")
+            raise ArgumentError("rotary_dim", f"expected at most the head width, {x.shape[-1]}, got {size}")
         exact = torch.promote_types(x.dtype, torch.float32)
         rates = self.base ** (-torch.arange(0, size, 2, device=x.device, dtype=exact) / size)
         angles = torch.arange(offset, offset + x.shape[-2], device=x.device)[:, None] * rates

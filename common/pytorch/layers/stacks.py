@@ -10,6 +10,7 @@ from modelzoo.common.pytorch.layers import checks
 from modelzoo.common.pytorch.layers.activations import Activation
 from modelzoo.common.pytorch.layers.blocks import LayerExtras, TransformerDecoderLayer, TransformerEncoderLayer
 from modelzoo.common.pytorch.layers.norms import create_norm
+from modelzoo.errors import ArgumentError
 
 
 class _Stack(nn.Module):
@@ -17,7 +18,7 @@ class _Stack(nn.Module):
         """The copies start identical, as in torch, unless the layer was given an initializer."""
         super().__init__()
         if not hasattr(num_layers, "__index__") or num_layers < 0:
-            raise ValueError(f"num_layers: expected a count, got {num_layers!r}")
+            raise ArgumentError("num_layers", f"expected a count, got {num_layers!r}")
         self.layers = nn.ModuleList()
         for index in range(num_layers):
             clone: Any = copy.deepcopy(layer)

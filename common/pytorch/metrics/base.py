@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from modelzoo.device import on_host
+from modelzoo.device.torch_internals import tree_leaves, tree_map_only
 
 
 @dataclass

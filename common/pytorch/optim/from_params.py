@@ -7,13 +7,14 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import Field, create_model, model_validator
 
-from modelzoo.common.params.problems import KeyPath, Problems, dotted
+from modelzoo.common.params.legacy_dialect import SCHEDULE_SPELLINGS, respell_schedule
+from modelzoo.common.params.problems import KeyPath, Problems
 from modelzoo.common.params.section import Invalid, Positive, Rate, Section
 from modelzoo.common.pytorch import optim
 from modelzoo.common.pytorch.optim import lr_scheduler
 from modelzoo.common.pytorch.optim.lr_scheduler import ChainedScheduler, ConstantLR, LRScheduler, SequentialLR
 from modelzoo.device.optimizing import make_optimizer
-from modelzoo.errors import suggest
+from modelzoo.errors import ArgumentError, suggest
 
 Above0 = Annotated[float, Field(gt=0)]
 
@@ -25,20 +26,6 @@ _CHOSEN_HERE = ("self", "params", "lr", "foreach", "fused", "capturable", "diffe
 
 SCHEDULES: dict[str, Any] = {
     name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__ if name != "LRScheduler"
-}
-# Older spellings, each used only where the schedule has the new name and lacks the old one.
-_SYNONYMS = {
-    "total_iters": ("steps", "decay_steps"),
-    "learning_rates": ("values",),
-    "milestones": ("boundaries",),
-    "T_max": ("t_max",),
-    "T_0": ("t_0",),
-    "T_mult": ("t_mult",),
-    "learning_rate": ("initial_learning_rate", "base_lr", "val"),
-    "initial_learning_rate": ("learning_rate", "base_lr"),
-    "base_lr": ("learning_rate", "initial_learning_rate"),
-    "gamma": ("decay_rate",),
-    "decay_rate": ("gamma",),
 }
 
 
@@ -156,10 +143,11 @@ def read_schedule(spec: Any, path: KeyPath, problems: Problems) -> LRScheduler |
         if rate is None or not 0 <= rate < float("inf"):
             raise ValueError(f"expected a number of at least 0 or a schedule, got {spec!r}")
         return ConstantLR(None, rate)
+    except ArgumentError as error:
+        problems.error_at((*path, error.argument), f"{error.problem.rstrip('.')}.")
     except ValueError as error:
-        key, _, rest = str(error).partition(": ")
-        problems.error_at((*path, key) if rest and key.isidentifier() else path, f"{rest or key}.")
-        return None
+        problems.error_at(path, f"{error}.")
+    return None
 
 
 def _number(value: Any) -> float | None:
@@ -176,7 +164,7 @@ def _read_stages(specs: list[Any], path: KeyPath, problems: Problems) -> LRSched
         if isinstance(spec, dict) and "main_scheduler" in spec
     }
     if joins not in (set(), {"chained"}, {"sequential"}):
-        raise ValueError(f"main_scheduler: expected either chained or sequential, got {', '.join(sorted(joins))}")
+        raise ArgumentError("main_scheduler", f"expected either chained or sequential, got {', '.join(sorted(joins))}")
     stages = _read_each(specs, path, problems)
     if stages is None or len(stages) == 1:
         return stages[0] if stages else None
@@ -193,7 +181,9 @@ def _lengths(specs: list[Any]) -> list[int]:
     milestones = [0]
     for number, spec in enumerate(specs[:-1], 1):
         lengths = [
-            spec[key] for key in ("total_iters", *_SYNONYMS["total_iters"]) if isinstance(spec, dict) and key in spec
+            spec[key]
+            for key in ("total_iters", *SCHEDULE_SPELLINGS["total_iters"])
+            if isinstance(spec, dict) and key in spec
         ]
         if not lengths or not _number(lengths[0]):
             raise ValueError(f"every stage but the last needs total_iters, and stage {number} has none")
@@ -205,31 +195,24 @@ def _read_named(spec: dict[str, Any], path: KeyPath, problems: Problems) -> LRSc
     given = str(spec.pop("scheduler", ""))
     matches = (name for name in SCHEDULES if given.lower() in (name.lower(), name.lower().removesuffix("lr")))
     if (name := next(matches, None)) is None:
-        raise ValueError(f"scheduler: there is no schedule {given!r}. {suggest(given + 'LR', SCHEDULES).rstrip('.')}")
+        raise ArgumentError(
+            "scheduler", f"there is no schedule {given!r}. {suggest(given + 'LR', SCHEDULES).rstrip('.')}"
+        )
     kind = SCHEDULES[name]
     spec.pop("main_scheduler", None)
     fields: dict[str, Any] = {
         field.name: (field.type, ... if field.default is dataclasses.MISSING else field.default)
         for field in dataclasses.fields(kind)
-        if field.name not in ("optimizer", "schedulers", "scheduler", "lr_lambda")
+        if field.name not in ("optimizer", "schedulers", "scheduler")
     }
-    for new, olds in _SYNONYMS.items():
-        for old in [
-            old for old in olds if old in spec and old not in fields and (new in fields or new == "total_iters")
-        ]:
-            value = spec.pop(old)
-            if spec.setdefault(new, value) != value:
-                problems.no_effect.append(dotted((*path, old)))
+    respell_schedule(spec, fields.keys(), path, problems)
     if name == "ExponentialLR":
         spec.setdefault("total_iters", 1)
-    for idle in {"alpha", "disable_lr_steps_reset", "initial_learning_rate"} & spec.keys() - fields.keys():
-        problems.no_effect.append(f"the schedule's {idle}")
-        del spec[idle]
     inner = (
         spec.pop("schedulers", None) if kind in (SequentialLR, ChainedScheduler, lr_scheduler.ScalePerParamLR) else []
     )
     if not isinstance(inner, list):
-        raise ValueError(f"schedulers: {name} needs a list of schedules")
+        raise ArgumentError("schedulers", f"{name} needs a list of schedules")
     stages = _read_each(inner, (*path, "schedulers"), problems)
     keys: dict[str, Any] = {"total_iters": (Positive | None, None), **fields}
     schema = create_model(name, __base__=Section, **keys)
@@ -244,7 +227,7 @@ def _read_named(spec: dict[str, Any], path: KeyPath, problems: Problems) -> LRSc
         return kind(None, stages, **arguments)
     if kind is lr_scheduler.ScalePerParamLR:  # the harness scales every schedule so
         if len(stages) != 1:
-            raise ValueError("scheduler: ScalePerParamLR needs exactly one schedule inside it")
+            raise ArgumentError("scheduler", "ScalePerParamLR needs exactly one schedule inside it")
         return SequentialLR(None, stages, **arguments)
     return kind(None, **arguments)
 
@@ -253,5 +236,5 @@ def _milestones(specs: list[Any], stated: list[int] | None) -> list[int]:
     if stated is not None and not all(isinstance(spec, dict) and "total_iters" in spec for spec in specs[:-1]):
         return stated
     if stated is not None and list(stated) != _lengths(specs):
-        raise ValueError(f"milestones: expected the running sums of total_iters, {_lengths(specs)}, got {stated}")
+        raise ArgumentError("milestones", f"expected the running sums of total_iters, {_lengths(specs)}, got {stated}")
     return _lengths(specs)

@@ -14,6 +14,7 @@ from typing import Any, Literal
 import torch
 
 from modelzoo.common.pytorch.layers import checks
+from modelzoo.errors import ArgumentError
 
 __all__ = [
     "ChainedLR",
@@ -52,7 +53,7 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
         for name in (item.name for item in fields(self) if item.name != "last_epoch"):
             value = getattr(self, name)
             if isinstance(value, int | float) and (value < 0 or (value == 0 and name in _POSITIVE)):
-                raise ValueError(f"{name}: expected {'above' if name in _POSITIVE else 'at least'} 0, got {value}")
+                raise ArgumentError(name, f"expected {'above' if name in _POSITIVE else 'at least'} 0, got {value}")
         self._check()
         self.seek(vars(self).get("last_epoch", -1) + 1)
 
@@ -101,9 +102,9 @@ def _cosine(start: float, end: float, progress: float) -> float:
 
 def _check_milestones(milestones: Sequence[int], expected: int | None = None) -> None:
     if any(later < earlier for earlier, later in pairwise([0, *milestones])):
-        raise ValueError(f"milestones: expected ascending steps, got {list(milestones)}")
+        raise ArgumentError("milestones", f"expected ascending steps, got {list(milestones)}")
     if expected is not None and len(milestones) != expected:
-        raise ValueError(f"milestones: expected {expected}, one between each two stages, got {len(milestones)}")
+        raise ArgumentError("milestones", f"expected {expected}, one between each two stages, got {len(milestones)}")
 
 
 @dataclass(eq=False)
@@ -307,7 +308,9 @@ class LambdaLR(_FromInitial):
 
     def set_lr_lambda(self) -> list[Callable[[int], float]]:
         if self.lr_lambda is None:
-            raise ValueError("lr_lambda: expected a function of the step, got None. LambdaLR works from Python only")
+            raise ArgumentError(
+                "lr_lambda", "expected a function of the step, got None. LambdaLR works from Python only"
+            )
         return [self.lr_lambda]
 
     def lr_at(self, step: int) -> float:
@@ -326,8 +329,8 @@ class SequentialLR(LRScheduler):
         if self.milestones is None:
             lengths = [getattr(stage, "total_iters", 0) or 0 for stage in self.schedulers[:-1]]
             if not all(lengths):
-                raise ValueError(
-                    f"total_iters: expected on every stage but the last, got none on stage {lengths.index(0) + 1}"
+                raise ArgumentError(
+                    "total_iters", f"expected on every stage but the last, got none on stage {lengths.index(0) + 1}"
                 )
             self.milestones = list(accumulate(lengths))
         _check_milestones(self.milestones, len(self.schedulers) - 1)
@@ -346,7 +349,7 @@ class ChainedScheduler(LRScheduler):
 
     def __init__(self, schedulers: Sequence[LRScheduler], *, param_group_tags: Any = None) -> None:
         if not schedulers or not all(map(self._initial, schedulers[1:])):
-            raise ValueError("schedulers: expected at least one, and an initial rate above 0 in all but the first")
+            raise ArgumentError("schedulers", "expected at least one, and an initial rate above 0 in all but the first")
         self.schedulers = schedulers
         super().__init__(schedulers[0].optimizer, param_group_tags=param_group_tags)
 

@@ -2,8 +2,7 @@
 
 from typing import Any, Literal
 
-from modelzoo.common.params import Params
-from modelzoo.common.params.section import Auto, Probability
+from modelzoo.kit.config import Auto, Params, Probability
 
 from ..config import EncoderConfig, EncoderData
 

@@ -1,19 +1,16 @@
 """Labelled texts. A batch has BERT's three inputs and `labels` [B]."""
 
-import json
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader
 
-from modelzoo.common.data.vendor_text import MemoryTable
-from modelzoo.common.params import Params, reads
-from modelzoo.data_preprocessing import Options
-from modelzoo.data_preprocessing.reading.reader import Reader
-from modelzoo.data_preprocessing.reading.tables import Table
 from modelzoo.errors import InputError
+from modelzoo.kit.config import Params, reads
+from modelzoo.kit.data import DataInfo, MemoryTable, Output, Record, Table, glue_rows
 
 from ..rows import Rows, loader
 from .config import ClassifierConfig, ClassifierData
@@ -22,6 +19,8 @@ MNLI_LABELS = {"entailment": 0, "neutral": 1, "contradiction": 2}
 
 
 class LabelledTexts(Rows):
+    """Texts with a class or a number each, from shards or from GLUE's TSV files."""
+
     def __init__(self, folder: Path, data: ClassifierData, model: ClassifierConfig, training: bool) -> None:
         self.training = training if data.is_training is None else data.is_training
         super().__init__(folder, data, model)
@@ -31,7 +30,7 @@ class LabelledTexts(Rows):
                 f"{folder} has numbers to predict, so model.num_labels must be 1 or auto, not {model.num_labels}."
             )
 
-    def open_table(self) -> Any:
+    def open_table(self) -> Table:
         if not self.data.data_processor or not (self.folder / "train.tsv").exists():
             return super().open_table()
         files = [self.folder / "train.tsv"] if self.training else sorted(self.folder.glob("dev*.tsv"))
@@ -39,8 +38,7 @@ class LabelledTexts(Rows):
 
     def _glue_rows(self, path: Path) -> Iterator[dict[str, Any]]:
         length = self.data.max_sequence_length or self.model.max_position_embeddings
-        reader = Reader(Options("classify", str(path), "", tokenizer="vocab_file", quoting="none"))
-        for line, row in Table(reader, path, ("sentence", "sentence1")).rows():
+        for line, row in glue_rows(path):
             texts = [row[name] for name in ("sentence", "sentence1", "sentence2") if name in row]
             parts = [self.tokenizer.backend.encode(text, add_special_tokens=False).tokens for text in texts]
             while sum(map(len, parts)) + len(parts) + 1 > length:
@@ -66,11 +64,9 @@ class LabelledTexts(Rows):
             )
         return batch
 
-    def describe_predictions(
-        self, outputs: Iterator[tuple[Any, Any]], folder: Path, assets: dict[str, str]
-    ) -> Iterator[dict[str, Any]]:
-        names = json.loads(assets.get("labels.json", "[]")) or range(self.model.num_labels)
-        for batch, scores in outputs:
+    def prediction_records(self, outputs: Iterator[Output], folder: Path, info: DataInfo) -> Iterator[Record]:
+        names = info.labels or range(self.model.num_labels)
+        for batch, scores, _ in outputs:
             texts = [self.records[index] for index in batch["record"]] if "record" in batch else [{}] * len(scores)
             for text, row in zip(texts, scores.tolist(), strict=True):
                 best = int(np.argmax(row))
@@ -79,15 +75,15 @@ class LabelledTexts(Rows):
                 )
 
 
-def _loader(params: Params, name: str) -> Any:
+def _loader(params: Params, name: str) -> DataLoader[Any] | None:
     return loader(params, name, ClassifierConfig, partial(LabelledTexts, training=name == "train_input"))
 
 
 @reads(ClassifierData)
-def get_train_dataloader(params: Params) -> Any:
+def get_train_dataloader(params: Params) -> DataLoader[Any] | None:
     return _loader(params, "train_input")
 
 
 @reads(ClassifierData)
-def get_eval_dataloader(params: Params) -> Any:
+def get_eval_dataloader(params: Params) -> DataLoader[Any] | None:
     return _loader(params, "eval_input")

@@ -3,9 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from modelzoo.common.params import Params, reads
 from modelzoo.common.pytorch.layers import Dropout
 from modelzoo.common.pytorch.metrics import AccuracyMetric, FBetaScoreMetric
+from modelzoo.kit.config import Params, reads
 
 from ..model import Batch, BertBase, output_layer
 from .config import ClassifierConfig
@@ -15,7 +15,7 @@ from .config import ClassifierConfig
 class BertClassifier(BertBase):
     architecture = "BertForSequenceClassification"
 
-    def __init__(self, params: Params) -> None:
+    def __init__(self, params: ClassifierConfig | Params) -> None:
         config = ClassifierConfig.read(params, "model")
         super().__init__(config, pooled=True)
         self.config = config

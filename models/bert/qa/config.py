@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from modelzoo.common.params import Params
-from modelzoo.common.params.section import Positive
+from modelzoo.kit.config import Params, Positive
 
 from ..config import EncoderConfig, EncoderData
 

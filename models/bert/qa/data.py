@@ -1,13 +1,17 @@
 """Windows of question and context. A batch has BERT's three inputs, `labels` [B, 2], and what scoring needs."""
 
+import zlib
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch.utils.data import DataLoader
 
-from modelzoo.common.data.vendor_text import literal
-from modelzoo.common.params import Params, reads
+from modelzoo.kit.config import Params, reads
+from modelzoo.kit.data import DataInfo, Output, Record, literal
 
 from ..rows import INPUTS, Rows, loader
 from .config import QAConfig, QAData
@@ -15,8 +19,22 @@ from .metrics import best_spans
 
 
 class AnswerWindows(Rows):
+    """Each question beside a window of its context. A long context gives several rows."""
+
     per_token = (*INPUTS, "offsets")
-    source: int | None = None  # which of the model's data sets this is
+    padding = {"offsets": -1}
+
+    @cached_property
+    def source(self) -> int:
+        """A number for this folder, by which the metric finds a window's text among several folders'."""
+        return zlib.crc32(bytes(self.folder.resolve())) >> 1  # batches are int32
+
+    @property
+    def has_text(self) -> bool:
+        return "record" in self.table.columns
+
+    def info(self) -> DataInfo:
+        return replace(super().info(), texts={self.source: self} if self.has_text else {})
 
     def from_csv(self, row: dict[str, str]) -> dict[str, Any]:
         inputs = (np.array(literal(row[name])) for name in ("input_ids", "input_mask", "segment_ids"))
@@ -25,21 +43,14 @@ class AnswerWindows(Rows):
         }
 
     def columns(self, rows: np.ndarray, epoch: int) -> dict[str, np.ndarray]:
-        scored = {} if self.source is None else {"row": rows, "source": np.full(len(rows), self.source)}
+        scored = {"row": rows, "source": np.full(len(rows), self.source)} if self.has_text else {}
         return self.table.take(rows) | scored
 
-    def attach_to(self, model: Any) -> None:
-        if "record" in self.table.columns:
-            self.source, model.scores.sources = len(model.scores.sources), [*model.scores.sources, self]
-            model.scores.init_state()
-
-    def describe_predictions(
-        self, outputs: Iterator[tuple[Any, Any]], folder: Path, assets: dict[str, str]
-    ) -> Iterator[dict[str, Any]]:
+    def prediction_records(self, outputs: Iterator[Output], folder: Path, info: DataInfo) -> Iterator[Record]:
         records = self.records
         windows = (
             (record, score, *span)
-            for batch, (scores, spans) in outputs
+            for batch, (scores, spans), _ in outputs
             for record, score, span in zip(batch["record"].tolist(), scores.tolist(), spans.tolist(), strict=True)
         )
         for index, (_, start, end) in best_spans(windows).items():
@@ -53,10 +64,10 @@ class AnswerWindows(Rows):
 
 
 @reads(QAData)
-def get_train_dataloader(params: Params) -> Any:
+def get_train_dataloader(params: Params) -> DataLoader[Any] | None:
     return loader(params, "train_input", QAConfig, AnswerWindows)
 
 
 @reads(QAData)
-def get_eval_dataloader(params: Params) -> Any:
+def get_eval_dataloader(params: Params) -> DataLoader[Any] | None:
     return loader(params, "eval_input", QAConfig, AnswerWindows)

@@ -3,13 +3,14 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from modelzoo.common.pytorch.metrics import CBMetric
+from modelzoo.kit.data import Texts
 
 
 def _words(text: str) -> list[str]:
@@ -34,24 +35,36 @@ def best_spans(windows: Iterable[Sequence[float]]) -> dict[int, tuple[float, int
 
 
 class AnswerScores(CBMetric):
-    """Keeps one line for each window, so that the ranks' tables add up. The data sets `sources`."""
+    """Exact match and F1. A question's windows may be on different ranks, so each window has a line of its own in
+    two tables that add up over the ranks."""
 
-    spans: Tensor
-    sources: list[Any] = []
+    windows: Tensor  # the record, score, first character and end, summed over the visits
+    visits: Tensor  # a mixture may repeat a window
+    texts: Mapping[int, Texts] = {}
+
+    def use_texts(self, texts: Mapping[int, Texts]) -> None:
+        self.texts = texts
+        self.init_state()
 
     def init_state(self) -> None:
-        self.register_state("spans", torch.zeros(max(map(len, self.sources), default=0), 5))
+        self.first_lines = dict(zip(self.texts, accumulate(map(len, self.texts.values()), initial=0), strict=False))
+        lines = sum(map(len, self.texts.values()))
+        self.register_state("windows", torch.zeros(lines, 4))
+        self.register_state("visits", torch.zeros(lines))
 
     def update_on_host(self, rows: Tensor, records: Tensor, scores: Tensor, characters: Tensor, source: Tensor) -> None:
-        columns = (source[:, None] + 1, records[:, None], scores[:, None], characters)
-        self.spans[rows] = torch.cat([column.double() for column in columns], 1)
+        lines = rows + torch.tensor([self.first_lines[folder] for folder in source.tolist()])
+        columns = (records[:, None], scores[:, None], characters)
+        self.windows.index_add_(0, lines, torch.cat([column.double() for column in columns], 1))
+        self.visits.index_add_(0, lines, torch.ones(len(lines), dtype=self.visits.dtype))
 
     def compute(self) -> dict[str, float]:
-        seen = self.spans[self.spans[:, 0] > 0]
-        records = self.sources[int(seen[0, 0]) - 1].records
-        best = best_spans(seen[:, 1:].tolist())
-        scores = [
-            score_answer(records[at]["context"][start:end], records[at]["answers"])
-            for at, (_, start, end) in best.items()
-        ]
+        scores = []
+        for source, text in self.texts.items():
+            lines = slice(self.first_lines[source], self.first_lines[source] + len(text))
+            visits = self.visits[lines]
+            seen = (self.windows[lines] / visits[:, None])[visits > 0]
+            for index, (_, start, end) in best_spans(seen.tolist()).items():
+                record = text.records[index]
+                scores.append(score_answer(record["context"][start:end], record["answers"]))
         return dict(zip(("exact_match", "f1"), torch.tensor(scores).mean(0).tolist(), strict=True))

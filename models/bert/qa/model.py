@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modelzoo.common.params import Params, reads
+from modelzoo.kit.config import Params, reads
+from modelzoo.kit.data import DataInfo
 
 from ..model import Batch, BertBase, output_layer
 from .config import QAConfig
@@ -17,12 +18,15 @@ from .metrics import AnswerScores
 class BertQA(BertBase):
     architecture = "BertForQuestionAnswering"
 
-    def __init__(self, params: Params) -> None:
+    def __init__(self, params: QAConfig | Params) -> None:
         config = QAConfig.read(params, "model")
         super().__init__(config)
         self.config = config
         self.classifier = output_layer(config, 2)
         self.scores = AnswerScores("eval")
+
+    def use_data(self, info: DataInfo) -> None:
+        self.scores.use_texts(info.texts)
 
     def logits(self, batch: Batch) -> Tensor:
         return self.classifier(self.bert(batch))  # [B, L, 2]
@@ -30,7 +34,7 @@ class BertQA(BertBase):
     def forward(self, batch: Batch) -> Tensor:
         """The sum of the start's and the end's cross-entropy. A label past the row's end does not count."""
         logits, labels = self.logits(batch), batch["labels"].long()
-        if not self.training and self.config.compute_eval_metrics and "source" in batch:
+        if not self.training and self.config.compute_eval_metrics and self.scores.texts and "source" in batch:
             self.scores(batch["row"], batch["record"], *self.best_span(logits, batch["offsets"]), batch["source"])
         labels = labels.masked_fill(labels >= logits.shape[1], -100)
         return F.cross_entropy(logits.transpose(1, 2).flatten(0, 1), labels.flatten(), reduction="sum") / len(labels)

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from modelzoo.common.params import Params
-from modelzoo.common.params.section import Auto, Probability, Rate
+from modelzoo.kit.config import Auto, Params, Probability, Rate
 
 from ..config import EncoderConfig, EncoderData
 

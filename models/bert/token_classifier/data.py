@@ -8,9 +8,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from modelzoo.common.data.vendor_text import padded
-from modelzoo.common.params import Params, reads
+from torch.utils.data import DataLoader
+
 from modelzoo.errors import InputError
+from modelzoo.kit.config import Params, reads
+from modelzoo.kit.data import DataInfo, Output, Record, padded
 
 from ..rows import INPUTS, Rows, loader
 from .config import TaggerConfig, TaggerData
@@ -18,6 +20,8 @@ from .metrics import entities
 
 
 class TaggedWords(Rows):
+    """Sentences with a tag on each word's first piece."""
+
     per_token = (*INPUTS, "labels", "loss_mask")
 
     def __init__(self, folder: Path, data: TaggerData, model: TaggerConfig) -> None:
@@ -43,17 +47,11 @@ class TaggedWords(Rows):
         labels = padded([self._label_ids[label] for label in row["labels"].split()], len(features["input_ids"]))
         return features | {"labels": labels, "loss_mask": features["attention_mask"]}
 
-    def attach_to(self, model: Any) -> None:
-        names = json.loads(self.assets.get("labels.json", "[]"))
-        model.f1.tags[: len(names)] = names
-
-    def describe_predictions(
-        self, outputs: Iterator[tuple[Any, Any]], folder: Path, assets: dict[str, str]
-    ) -> Iterator[dict[str, Any]]:
-        names = json.loads(assets.get("labels.json", "[]")) or [str(index) for index in range(self.model.num_classes)]
+    def prediction_records(self, outputs: Iterator[Output], folder: Path, info: DataInfo) -> Iterator[Record]:
+        names = info.labels or [str(index) for index in range(self.model.num_classes)]
         rows = (
             row
-            for batch, ids in outputs
+            for batch, ids, _ in outputs
             for row in zip(batch["record"].tolist(), ids, batch["loss_mask"] > 0, strict=True)
         )
         for record, parts in groupby(rows, key=lambda row: row[0]):  # a long sentence takes several rows
@@ -66,10 +64,10 @@ class TaggedWords(Rows):
 
 
 @reads(TaggerData)
-def get_train_dataloader(params: Params) -> Any:
+def get_train_dataloader(params: Params) -> DataLoader[Any] | None:
     return loader(params, "train_input", TaggerConfig, TaggedWords)
 
 
 @reads(TaggerData)
-def get_eval_dataloader(params: Params) -> Any:
+def get_eval_dataloader(params: Params) -> DataLoader[Any] | None:
     return loader(params, "eval_input", TaggerConfig, TaggedWords)

@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modelzoo.common.params import Params, reads
 from modelzoo.common.pytorch.layers import Dropout
+from modelzoo.kit.config import Params, reads
+from modelzoo.kit.data import DataInfo
 
 from ..model import Batch, BertBase, output_layer
 from .config import TaggerConfig
@@ -16,13 +17,16 @@ from .metrics import TagF1
 class BertTagger(BertBase):
     architecture = "BertForTokenClassification"
 
-    def __init__(self, params: Params) -> None:
+    def __init__(self, params: TaggerConfig | Params) -> None:
         config = TaggerConfig.read(params, "model")
         super().__init__(config)
         self.config = config
         self.dropout = Dropout(config.encoder_output_dropout_rate)
         self.classifier = output_layer(config, config.num_classes)
         self.f1 = TagF1(config.num_classes)
+
+    def use_data(self, info: DataInfo) -> None:
+        self.f1.tags[: len(info.labels)] = info.labels
 
     def logits(self, batch: Batch) -> Tensor:
         return self.classifier(self.dropout(self.bert(batch)))  # [B, L, classes]

@@ -1,0 +1,84 @@
+"""The two ways to start a run. A command owns its process, and tunes it; a library call leaves it as it was.
+
+Nothing heavy is imported until the flags have been parsed, so `--help` answers at once.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from modelzoo import console
+from modelzoo.common import input_analysis
+from modelzoo.common.trainer import Callback, Results
+from modelzoo.errors import InputError
+from modelzoo.process import keep_freed_memory, spare_memory
+
+if TYPE_CHECKING:
+    from modelzoo.common.params.load import Source
+    from modelzoo.common.trainer.run_spec import RunSpec
+
+Code = tuple[Any, ...]  # the arguments of `ModelSpec.of`
+
+
+def run_command(
+    load_code: Callable[[], Code], flags: dict[str, Any], own_flags: Mapping[str, Any], callbacks: Sequence[Callback]
+) -> Results:
+    """Run with the flags of a command line. `own_flags` are those that the user's script has added."""
+    if "params" not in flags:
+        raise InputError("Say which params file to run: --params FILE.")
+    if str(flags.get("logging")).upper() == "DEBUG":
+        console.set_level("DEBUG")
+    source, overrides = flags.pop("params"), flags.pop("set")
+    spec = _run_spec(load_code(), source, overrides, flags, own_flags)
+
+    from modelzoo.device.kernels import fast_products
+
+    if spec.config.distributed_strategy == "fsdp":
+        spare_memory()
+    elif not spec.config.weight_store:
+        keep_freed_memory()
+    with fast_products():
+        results = _execute(spec, callbacks)
+    if results.signal:
+        raise SystemExit(128 + results.signal)
+    return results
+
+
+def run_in_library(
+    code: Code, source: Source, overrides: Sequence[str], flags: Mapping[str, Any], callbacks: Sequence[Callback]
+) -> Results:
+    from modelzoo.common.trainer import randomness
+
+    with console.level_kept(), randomness.kept():
+        return _execute(_run_spec(code, source, overrides, flags, {}), callbacks)
+
+
+def _run_spec(
+    code: Code, source: Source, overrides: Sequence[str], flags: Mapping[str, Any], own_flags: Mapping[str, Any]
+) -> RunSpec:
+    from modelzoo.common.model_spec import ModelSpec
+    from modelzoo.common.trainer.run_spec import resolve, translate
+
+    if input_analysis.requested.get():
+        flags = {
+            **flags,
+            "mode": "analyze_input",
+            "target_device": "CSX",
+            "validate_only": False,
+            "compile_only": False,
+        }
+    model = ModelSpec.of(*code)
+    request = translate(model, source, overrides, flags, own_flags)
+    console.set_level(request.config.logging if os.environ.get("RANK", "0") == "0" else "ERROR")
+    return resolve(model, request)
+
+
+def _execute(spec: RunSpec, callbacks: Sequence[Callback]) -> Results:
+    from modelzoo.common.trainer.modes import execute
+
+    results = execute(spec, callbacks)
+    if request := input_analysis.requested.get():
+        request.when_done()
+    return results

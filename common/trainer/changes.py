@@ -1,0 +1,84 @@
+"""What has changed since a checkpoint, so that no run passes for another."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from modelzoo.common.checkpoints import Checkpoint
+from modelzoo.common.params.problems import KeyPath, dotted
+from modelzoo.common.trainer.inputs import Inputs
+from modelzoo.common.trainer.run_spec import RunSpec
+from modelzoo.console import log
+from modelzoo.errors import InputError
+
+Changes = dict[KeyPath, str]  # each key's old and new value, as text
+
+_ONLY_PLACES = ("model_dir", "checkpoint_path", "load_checkpoint_states")
+_ONLY_SPEED = ("num_workers", "prefetch_factor", "persistent_workers", "micro_batch_size")
+_RUNCONFIG_RESULTS = ("seed", "steps_per_epoch")
+_RUNCONFIG_ROUNDING = ("target_device", "cs_ip", "precision_opt_level")  # in float32 all devices agree
+
+
+def differences(old: object, new: object, path: KeyPath = ()) -> Changes:
+    if not (isinstance(old, Mapping) and isinstance(new, Mapping)):
+        shown = ("unset" if value is None else str(value) for value in (old, new))
+        return {} if old == new else {path: " -> ".join(shown)}
+    changes: Changes = {}
+    for key in {**old, **new}:
+        changes |= differences(old.get(key), new.get(key), (*path, str(key)))
+    return changes
+
+
+def changed_params(checkpoint: Checkpoint, params: Mapping[str, Any]) -> Changes:
+    changes = differences(checkpoint.params, params)
+    return {path: change for path, change in changes.items() if path[-1] not in _ONLY_PLACES}
+
+
+def listed(changes: Changes) -> str:
+    return "".join(f"\n  {dotted(path)}: {change}" for path, change in changes.items())
+
+
+def data_has_changed(checkpoint: Checkpoint, inputs: Inputs) -> bool:
+    """False also where it cannot be known: for a user's own loader, or a checkpoint that did not record its data."""
+    before, now = checkpoint.state("run", "data"), inputs.training_fingerprints
+    return bool(before and now and before != now)
+
+
+def check_resume(spec: RunSpec, checkpoint: Checkpoint, changes: Changes) -> None:
+    """Refuse a change that the weights cannot follow, and print the others."""
+    for key in spec.model.config.fixed_on_resume if spec.model.config else ():
+        if change := changes.get(("model", key)):
+            raise InputError(
+                f"model.{key} changes the model's shape, and differs from {checkpoint.path} ({change}). "
+                "Put it back, or start afresh in another --model_dir."
+            )
+    if changes and spec.trains:
+        log.info("Params changed since the checkpoint:%s", listed(changes))
+
+
+def warn_of_other_data(checkpoint: Checkpoint, inputs: Inputs) -> None:
+    if data_has_changed(checkpoint, inputs):
+        log.warning(
+            "The training data is not what %s was trained on: its content has changed. The run goes on from the old "
+            "place in the new data. To read it from its start, pass that file as --checkpoint_path with "
+            "--load_checkpoint_states model,optimizer,global_step, in another --model_dir.",
+            checkpoint.path,
+        )
+
+
+def refuse_other_run(spec: RunSpec, checkpoint: Checkpoint, changes: Changes, other_data: bool) -> None:
+    """With no step left to take, the folder's losses would be returned for params or data that did not give them."""
+    runconfig_keys = _RUNCONFIG_RESULTS + (_RUNCONFIG_ROUNDING if spec.precision.mixed_precision else ())
+
+    def changes_training(path: KeyPath) -> bool:
+        if path[0] == "runconfig":
+            return path[1] in runconfig_keys
+        return path[0] in ("model", "optimizer", "train_input") and path[-1] not in _ONLY_SPEED
+
+    found = {path: change for path, change in changes.items() if changes_training(path)}
+    if other_data:
+        found["train_input",] = "the content of the data has changed"
+    if found:
+        raise InputError(
+            f"{spec.model_dir} holds a run that finished at step {checkpoint.step}, and this one differs from it:"
+            f"{listed(found)}\nChoose another --model_dir for a new run, or raise --max_steps to train that one on."
+        )

@@ -1,0 +1,165 @@
+"""Everything that makes a resumed run the same run: into a checkpoint, and out of it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import Tensor
+
+from modelzoo.common.checkpoints import Checkpoint, file
+from modelzoo.common.data.info import DataInfo
+from modelzoo.common.trainer import saving
+from modelzoo.common.trainer.callbacks import Callback
+from modelzoo.common.trainer.edits import Edits, callback_names
+from modelzoo.common.trainer.optimization import CALLBACKS_OWN, Optimization
+from modelzoo.common.trainer.run import Run
+from modelzoo.common.trainer.starting import checkpoint_path
+from modelzoo.common.trainer.state import CallbackStates, OptimizerState, RandomState, Stateful
+from modelzoo.console import log
+from modelzoo.errors import InputError, RunError
+
+# Whether callbacks have seen the evaluation at a checkpoint's step; None if there is none for them to see.
+EvaluationStatus = Literal["owed", "seen"] | None
+
+
+class Checkpointing:
+    """Saves and restores a run's `Stateful` parts.
+
+    Restoring takes two calls, either side of `on_train_start`: callbacks get their own state before it, but the
+    optimizer or the scheduler that they make in it can be given theirs only afterwards.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        info: DataInfo,
+        optimization: Optimization,
+        callbacks: Sequence[Callback],
+        others: dict[str, Stateful],
+    ) -> None:
+        self.run, self.info, self.optimization, self.callbacks = run, info, optimization, callbacks
+        self.source = run.start.source if isinstance(run.start.source, Checkpoint) else None
+        stored_names = self.source.state("run", "callbacks") if self.source else None
+        self.parts: dict[str, Stateful] = {
+            "optimizer": OptimizerState(optimization, run.device),
+            **others,
+            "random": RandomState(run.device),
+            "callbacks": CallbackStates(callbacks, stored_names),
+        }
+        self.edits = Edits(optimization, callbacks)
+        self.newest = run.start.resumed.path if run.start.resumed else None
+
+    def _takes(self, key: str) -> bool:
+        return self.source is not None and key in self.run.start.states
+
+    def restore(self) -> None:
+        """The weights are loaded already."""
+        if self.source is None:
+            return
+        for key, part in self.parts.items():
+            if key != "optimizer" and self._takes(key):
+                part.load_state_dict(self.source.state(key))
+        if self._takes("optimizer") and not self.source.state("run", "optimizer").startswith(CALLBACKS_OWN):
+            self._restore_optimizer(self.source)
+
+    def restore_callbacks_work(self) -> None:
+        """Call this after `on_train_start`."""
+        source = self.source
+        if source and self._takes("optimizer"):
+            self._check_callbacks_optimizer(source)
+        self.edits.note_start(source.state("run", "edits") if source and self._takes("callbacks") else None)
+        if source and self._takes("optimizer") and source.state("run", "optimizer") == self.optimization.name:
+            self._restore_optimizer(source)
+
+    def _check_callbacks_optimizer(self, source: Checkpoint) -> None:
+        stored, name = source.state("run", "optimizer"), self.optimization.name
+        if stored == name:
+            return
+        if stored.startswith(CALLBACKS_OWN):
+            raise InputError(
+                f"{source.path} was trained with {stored}, and this run has {name}. Have the callback set "
+                "trainer.optimizer in on_train_start, also when trainer.step is above 0."
+            )
+        log.warning("%s holds the state of %s, so %s starts without any.", source.path, stored, name)
+
+    def _restore_optimizer(self, source: Checkpoint) -> None:
+        if (stored := source.state("run", "optimizer")) != self.optimization.name:
+            raise InputError(
+                f"{source.path} was trained with {stored}, and the params ask for {self.optimization.name}. To change "
+                "it, start a new run: --checkpoint_path with --load_checkpoint_states model, in another --model_dir."
+            )
+        self.parts["optimizer"].load_state_dict(source.state_by_key("optimizer"))
+
+    def check_savable(self) -> None:
+        """Refuse state that a checkpoint cannot hold now, and not after the training that it would lose."""
+        states: dict[str, Callable[[], Any]] = {
+            "the model": lambda: self.run.model.state_dict(keep_vars=True),
+            "the training loader": self.parts["dataloader"].state_dict,
+            "a callback's scheduler": self.edits.state_dict,
+        }
+        for owner, state in states.items():
+            file.check_storable(state(), owner)
+        for callback in self.callbacks:
+            own = None
+            with suppress(
+                AttributeError, LookupError, ArithmeticError, ValueError, TypeError
+            ):  # it may need a first step
+                own = callback.state_dict()
+            file.check_storable(own, f"the callback {type(callback).__name__}")
+
+    def save(self, step: int, last_step: int, evaluation: EvaluationStatus, advice: Callable[[], str]) -> Path:
+        """Write the step's checkpoint, or write it again. `advice` is for a weight that is not finite."""
+        run, config = self.run, self.run.spec.config
+        path = checkpoint_path(run.spec.model_dir, step)
+
+        def check_weight(name: str, value: Tensor) -> None:
+            if config.check_loss_values and value.numel() and not all(end.isfinite() for end in value.aminmax()):
+                raise RunError(f"{name} is not finite after step {step}, so nothing was saved. {advice()}")
+
+        run.device.sync()
+        state = self._state(step, last_step, evaluation)
+        refusal = self._drop_unsavable_callback_states(state["callbacks"], path)
+        if run.device.ranks.leads and not self.is_saved(step):
+            saving.set_aside_damaged(path)
+        saving.write_checkpoint(run.device, state, path, check_weight)
+        self.newest = path
+        if refusal:
+            raise refusal
+        if run.device.ranks.leads and config.max_checkpoints:
+            saving.prune(path, config.max_checkpoints)
+        return path
+
+    def is_saved(self, step: int) -> bool:
+        path = checkpoint_path(self.run.spec.model_dir, step)
+        return self.newest is not None and self.newest.resolve() == path.resolve()
+
+    def _state(self, step: int, last_step: int, evaluation: EvaluationStatus) -> dict[str, Any]:
+        run = self.run
+        return {
+            "global_step": step,
+            "params": run.saved_params,
+            "assets": file.pack_assets(self.info.assets),
+            "run": {
+                "origin": run.start.origin,
+                "last_step": last_step,
+                "optimizer": self.optimization.name,
+                "code": type(run.model).__module__,
+                "data": run.inputs.training_fingerprints,
+                "evaluation": evaluation,
+                "callbacks": callback_names(self.callbacks),
+                "edits": self.edits.state_dict(),
+            },
+            **{key: part.state_dict() for key, part in self.parts.items()},
+        }
+
+    def _drop_unsavable_callback_states(self, states: list[Any], path: Path) -> InputError | None:
+        """State that has become unsavable since the start stops the run, but only after its training is saved."""
+        refusal = None
+        for index, name in enumerate(callback_names(self.callbacks)):
+            try:
+                file.check_storable(states[index], f"the callback {name}")
+            except InputError as error:
+                states[index] = {}
+                refusal = InputError(f"{error} {path} was written without that state.")
+        return refusal

@@ -1,0 +1,216 @@
+"""One run from start to end: lock the model directory, open the device, build, and do what the mode asks."""
+
+import logging
+import os
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+import yaml
+
+from modelzoo.common.params.system_file import read_system
+from modelzoo.common.trainer.batches import nestable_batches
+from modelzoo.common.trainer.callbacks import Callback
+from modelzoo.common.trainer.compiling import compile_only, compile_workloads
+from modelzoo.common.trainer.ending import finished_results, last_step
+from modelzoo.common.trainer.evaluation import Evaluator
+from modelzoo.common.trainer.input_rate import analyze_input
+from modelzoo.common.trainer.inputs import Inputs, open_inputs
+from modelzoo.common.trainer.loop import Trainer
+from modelzoo.common.trainer.prediction import predict
+from modelzoo.common.trainer.reporter import Reporter
+from modelzoo.common.trainer.results import Results
+from modelzoo.common.trainer.run import Run, build_run
+from modelzoo.common.trainer.run_spec import RunSpec
+from modelzoo.common.trainer.starting import Start, all_starts, checkpoints_in, evaluation_start, training_start
+from modelzoo.common.trainer.stream import dead_worker
+from modelzoo.console import log
+from modelzoo.device import Device, DeviceOptions, EmulatorOptions, open_device, optimizer_slots, publish_numerics
+from modelzoo.device.torch_internals import BatchNormBase
+from modelzoo.errors import InputError, ModelZooError
+from modelzoo.files import locked, write_text
+
+
+def execute(spec: RunSpec, callbacks: Sequence[Callback]) -> Results:
+    with _device_for(spec) as device:
+        if not spec.needs_weights:
+            seed = spec.config.seed or 0
+            run = build_run(spec, device, Start(), seed, partial(open_inputs, spec, seed))
+            return compile_only(run) if spec.compiles_only else analyze_input(run)
+
+        starts = _starts(spec, device)
+        seed = _seed(spec, starts[0], device)
+        inputs = cache(partial(open_inputs, spec, seed))  # a finished run may not need them
+        if spec.trains:
+            return _train(spec, device, starts[0], seed, inputs, callbacks)
+        with _reporting(spec, device) as reporter:
+            return _evaluate(build_run(spec, device, starts[0], seed, inputs), starts, reporter)
+
+
+def _train(
+    spec: RunSpec, device: Device, start: Start, seed: int, inputs: Callable[[], Inputs], callbacks: Sequence[Callback]
+) -> Results:
+    last = last_step(spec, start, inputs)
+    if finished := finished_results(spec, start, seed, last, inputs):
+        return finished
+    with _reporting(spec, device) as reporter:
+        run = build_run(spec, device, start, seed, inputs)
+        _announce(run)
+        evaluator = Evaluator(run, reporter)
+        trainer = Trainer(run, run.load_weights(start), reporter, evaluator, callbacks, last)
+        limits = compile_workloads(run, [trainer.workload(), *evaluator.workloads()]).limits
+        trainer.micro_batch_size, *evaluator.micro_batch_sizes = limits
+        is_split = trainer.micro_batch_size or device.ranks.size > 1
+        if is_split and any(isinstance(module, BatchNormBase) for module in run.model.modules()):
+            log.warning(
+                "The batch is split, so BatchNorm sees each part alone and the result differs from a whole batch's."
+            )
+        _write_params(run)
+        trainer.fit()
+        ending = "Stopped at step %d; the same command carries on." if trainer.signal else "Finished at step %d."
+        log.info(ending, trainer.step)
+        return Results(spec.model_dir, trainer.step, run.model, evaluator.last, trainer.checkpoint, trainer.signal)
+
+
+def _evaluate(run: Run, starts: Sequence[Start], reporter: Reporter) -> Results:
+    spec = run.spec
+    _announce(run)
+    evaluator = Evaluator(run, reporter)
+    if spec.mode != "predict":
+        evaluator.micro_batch_sizes = compile_workloads(run, evaluator.workloads()).limits
+    _write_params(run)
+    for start in starts:
+        info = run.load_weights(start)
+        run.device.start()
+        if spec.mode == "predict":
+            predict(run, evaluator, info)
+        else:
+            evaluator.evaluate(start.step, other_weights=_name_if_foreign(start, spec.model_dir))
+    checkpoint = start.resumed.path if start.resumed else None
+    return Results(spec.model_dir, start.step, run.model, evaluator.last, checkpoint)
+
+
+def _name_if_foreign(start: Start, model_dir: Path) -> str | None:
+    """What to call the weights, if the folder holds a run and they are not that run's."""
+    if start.is_in(model_dir) or not checkpoints_in(model_dir):
+        return None
+    if start.source is None:
+        return "untrained"
+    return start.source if isinstance(start.source, str) else str(start.source.path)
+
+
+@contextmanager
+def _device_for(spec: RunSpec) -> Iterator[Device]:
+    """The open device, with the model directory locked. Whatever this changes in torch is undone afterwards."""
+    name = spec.device
+    if spec.mode == "predict" and name == "CSX" and not spec.compiles_only:
+        log.info("Prediction may loop and change shape, which a static graph cannot, so it runs on the CPU.")
+        name = "CPU"
+    with ExitStack() as stack:
+        if spec.config.threads:
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(spec.config.threads)
+        stack.enter_context(nestable_batches())
+        if os.environ.get("RANK", "0") == "0":
+            stack.enter_context(locked(spec.model_dir, "Wait for it, or choose another --model_dir."))
+        device = stack.enter_context(closing(open_device(name, _device_options(spec))))
+        stack.callback(publish_numerics, device, spec.model_dir)
+        if spec.mode == "predict" and device.ranks.size > 1:
+            raise InputError("Mode predict writes its rows in order from one process. Start it without torchrun.")
+        with _explaining(device):
+            yield device
+
+
+def _device_options(spec: RunSpec) -> DeviceOptions:
+    config, recipe = spec.config, spec.recipe
+    emulator = EmulatorOptions(
+        system=read_system(config.system) if "system" in config.model_fields_set else None,
+        execution_strategy=config.execution_strategy,
+        num_csx=config.num_csx,
+        multireplica=config.multireplica,
+        precision_opt_level=config.precision_opt_level,
+        optimizer_slots=optimizer_slots(recipe.name, recipe.arguments) if recipe else 0,
+        weight_store=config.weight_store,
+        cs_ip=config.cs_ip,
+    )
+    return DeviceOptions(
+        mixed_dtype=spec.precision.fp16_type if spec.precision.mixed_precision else None,
+        torch_compile=config.torch_compile,
+        allow_tf32=config.allow_tf32,
+        distributed_strategy=config.distributed_strategy,
+        sync_batchnorm=config.sync_batchnorm,
+        scratch_dir=spec.model_dir,
+        emulator=emulator,
+    )
+
+
+def _starts(spec: RunSpec, device: Device) -> list[Start]:
+    if spec.mode == "eval_all":
+        starts = all_starts(spec.config)
+    else:
+        starts = [training_start(spec.config) if spec.trains else evaluation_start(spec.config)]
+    if len(set(device.ranks.gather(f"{starts[0].step} {starts[0].origin}".encode()))) > 1:
+        raise InputError(f"The ranks see different checkpoints in {spec.model_dir}. Use a folder that all nodes share.")
+    return starts
+
+
+def _seed(spec: RunSpec, start: Start, device: Device) -> int:
+    """The params' seed, or else the checkpoint's, or else one that the first rank draws."""
+    if spec.config.seed is not None:
+        return spec.config.seed
+    own = start.resumed.params["runconfig"]["seed"] if start.resumed else secrets.randbelow(2**31)
+    return int(device.ranks.gather(str(own).encode())[0])
+
+
+@contextmanager
+def _explaining(device: Device) -> Iterator[None]:
+    """Put a failure of the device, or of a loader's worker, in plain words."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, ModelZooError) and (explained := dead_worker(error) or device.explain(error)):
+            raise explained from error
+        raise
+
+
+@contextmanager
+def _reporting(spec: RunSpec, device: Device) -> Iterator[Reporter]:
+    with ExitStack() as stack:
+        if device.ranks.leads:
+            stack.enter_context(_log_file(spec.model_dir / "run.log"))
+        stack.enter_context(_explaining(device))  # inside, so that the log file gets the explanation
+        yield stack.enter_context(closing(Reporter(spec.model_dir, device.ranks.leads)))
+
+
+@contextmanager
+def _log_file(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", delay=True)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.handleError = lambda record: None  # type: ignore[method-assign]  # a full disk is reported by the save
+    log.addHandler(handler)
+    try:
+        yield
+    except ModelZooError as error:
+        handler.handle(log.makeRecord(log.name, logging.ERROR, "", 0, "%s", (error,), None))
+        raise
+    finally:
+        log.removeHandler(handler)
+        handler.close()
+
+
+def _announce(run: Run) -> None:
+    device = run.device
+    size = sum(weight.numel() for weight in run.model.parameters())
+    mode = "train" if run.spec.trains and not run.inputs.evaluation else run.spec.mode
+    ranks = f" x {device.ranks.size}" if device.ranks.size > 1 else ""
+    where = f"{device.name}{ranks} in {device.mixed_dtype or 'float32'}"
+    log.info("%s", f"{type(run.model).__name__}, {size:,} parameters: {mode} on {where}, seed {run.seed}")
+
+
+def _write_params(run: Run) -> None:
+    name = "params.yaml" if run.spec.trains else f"params_{run.spec.mode}.yaml"
+    if run.device.ranks.leads:
+        write_text(run.spec.model_dir / name, yaml.safe_dump(run.saved_params, sort_keys=False))

@@ -1,0 +1,143 @@
+"""Building a run. There is one way, with weights or, for compiling, without."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from modelzoo.common.checkpoints import Checkpoint
+from modelzoo.common.checkpoints.conversion import Converted, converted
+from modelzoo.common.checkpoints.foreign import open_foreign
+from modelzoo.common.checkpoints.weights import load_weights
+from modelzoo.common.data.info import DataInfo
+from modelzoo.common.model_spec import ModelOffer
+from modelzoo.common.params.runconfig import RunConfig
+from modelzoo.common.params.view import Tracked
+from modelzoo.common.trainer import changes, randomness
+from modelzoo.common.trainer.inputs import Inputs
+from modelzoo.common.trainer.run_spec import RunSpec
+from modelzoo.common.trainer.starting import Start
+from modelzoo.console import log
+from modelzoo.device import Device
+from modelzoo.errors import InputError
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's parts, built from its `RunSpec`: the loaders, and the model on its device."""
+
+    spec: RunSpec
+    device: Device
+    start: Start
+    seed: int
+    inputs: Inputs
+    offer: ModelOffer
+
+    @property
+    def model(self) -> nn.Module:
+        return self.device.model
+
+    @property
+    def saved_params(self) -> dict[str, Any]:
+        return self.spec.saved_params(self.seed)
+
+    def load_weights(self, start: Start) -> DataInfo:
+        """Load the weights, if there are any. Returns what the ids mean, to the data and to those weights."""
+        if start.source is None or "model" not in start.states:
+            return self.inputs.info
+        source: Checkpoint | Converted
+        if isinstance(start.source, str):
+            foreign = open_foreign(start.source)
+            source = converted(foreign, type(self.model).__name__, self.offer.conversion, self.offer.config)
+        else:
+            source = start.source
+        load_weights(
+            self.model,
+            source,
+            self.device.weights.write,
+            strict=not self.spec.config.disable_strict_checkpoint_loading,
+            heads=() if start.resumed else self.offer.head_prefixes,
+        )
+        info = self.inputs.info.with_model(
+            DataInfo(str(source.path), source.assets),
+            new_task=self.spec.trains and not start.resumed,
+            predicting=self.spec.mode == "predict",
+        )
+        log.info(
+            "%s %s", "Resuming from" if start.resumed and self.spec.trains else "Loaded the weights of", source.path
+        )
+        return info
+
+
+def build_run(spec: RunSpec, device: Device, start: Start, seed: int, open_inputs: Callable[[], Inputs]) -> Run:
+    """The loaders come before the model, since missing data is the quicker mistake to find."""
+    if start.resumed:
+        changes.check_resume(spec, start.resumed, changes.changed_params(start.resumed, spec.saved_params(seed)))
+    inputs = open_inputs()
+    if spec.needs_weights:
+        _check_evaluation_data(spec, inputs)
+    if start.resumed and "dataloader" in start.states:
+        changes.warn_of_other_data(start.resumed, inputs)
+
+    randomness.seed_run(seed)
+    make_model = partial(spec.model.build, spec.params)
+    model = device.build(make_model) if spec.needs_weights else device.adopt(without_weights(spec))
+    _report_idle_keys(spec, device)
+
+    offer = ModelOffer.of(model)
+    if offer.use_data:
+        offer.use_data(inputs.info)
+    for one in inputs:
+        for attach_to in one.offer.attachments:
+            attach_to(model)
+    if device.ranks.rank:  # the same weights on every rank, but other dropout masks
+        randomness.seed_run(seed + device.ranks.rank + start.step * device.ranks.size)
+    return Run(spec, device, start, seed, inputs, offer)
+
+
+def without_weights(spec: RunSpec) -> nn.Module:
+    """The model on torch's meta device, where it takes no memory."""
+    try:
+        with torch.device("meta"):
+            return spec.model.build(spec.params)
+    except (RuntimeError, NotImplementedError, TypeError) as error:
+        if "meta" not in str(error).lower():  # torch has no class for this error
+            raise
+    log.info("The model reads tensor values while it is built, so it is compiled with real weights.")
+    return spec.model.build(spec.params)
+
+
+def _check_evaluation_data(spec: RunSpec, inputs: Inputs) -> None:
+    if spec.mode == "train" or inputs.evaluation:
+        return
+    if spec.config.mode:
+        raise InputError(
+            f"Mode {spec.mode} needs evaluation data, and there is none. Set eval_input.data_dir, or preprocess with "
+            "--val_fraction."
+        )
+    log.info("There is no evaluation data, so this run only trains.")
+
+
+def _report_idle_keys(spec: RunSpec, device: Device) -> None:
+    """Say which keys did nothing. By now the user's code has had its chance to read its own."""
+    problems = spec.params.problems
+    undeclared = [] if spec.model.config else [spec.params["model"]]
+    undeclared += [section.params[section.name] for section in spec.sections if not section.data.config]
+    unread = [key for section in undeclared if isinstance(section, Tracked) for key in section.check_unread()]
+    problems.raise_errors()
+
+    idle = problems.no_effect.copy()
+    for key in device.idle_options():
+        if getattr(spec.config, key) != RunConfig.model_fields[key].default:
+            idle.append(f"runconfig.{key}")
+    if not spec.precision.mixed_precision and "fp16_type" in spec.precision.model_fields_set:
+        idle.append("model.fp16_type (mixed_precision is off)")
+    for warning in dict.fromkeys(problems.warnings):
+        log.warning("%s", warning)
+    if idle:
+        log.info("No effect here: %s.", ", ".join(dict.fromkeys(idle)))
+    if unread:
+        log.warning("Not read while the model and loaders were built: %s.", ", ".join(unread))

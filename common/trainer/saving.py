@@ -1,0 +1,53 @@
+"""Writing a run's checkpoint, from every rank's part of it."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from modelzoo.common.checkpoints import file
+from modelzoo.common.trainer.starting import checkpoints_in
+from modelzoo.device import Device
+from modelzoo.errors import RunError
+
+
+def write_checkpoint(
+    device: Device, state: Mapping[str, Any], path: Path, check_weight: Callable[[str, Tensor], None]
+) -> None:
+    """Write the model with `state`. Each trained weight goes to `check_weight`, which may raise to stop the write."""
+    trained = {weight: name for name, weight in device.model.named_parameters() if weight.requires_grad}
+    tensors, description = file.collect(device.model.state_dict(keep_vars=True), state)
+
+    def read(tensor: Tensor) -> Tensor:
+        value = device.weights.read(tensor)
+        if tensor in trained:
+            check_weight(trained[tensor], value)
+        return value
+
+    if device.ranks.leads:
+        try:
+            file.write(path, tensors, description, read)
+        except OSError as error:
+            raise RunError(
+                f"Cannot write {path}: {error.strerror}. Earlier checkpoints are intact; make room, and the same "
+                "command carries on from the last."
+            ) from error
+    else:
+        for name in file.write_order(tensors):  # a sharded tensor needs every rank to be read
+            read(tensors[name])
+    device.ranks.wait()  # a rank that left now would have torchrun end the one that is writing
+
+
+def set_aside_damaged(path: Path) -> None:
+    """Only a damaged checkpoint can be where a new one goes, or the run would have resumed from it."""
+    if path.exists():
+        path.replace(path.with_name(path.name + ".damaged"))
+
+
+def prune(newest: Path, keep: int) -> None:
+    """Delete all but the `keep` checkpoints that end with `newest`. Any later ones are damaged, and stay as evidence."""
+    paths = checkpoints_in(newest.parent)
+    up_to_newest = paths[: paths.index(newest) + 1]
+    for path in up_to_newest[:-keep]:
+        path.unlink()

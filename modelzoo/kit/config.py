@@ -1,0 +1,46 @@
+"""For a model's `config.py`: declaring its keys, and those of its data."""
+
+from modelzoo.common.data.auto_sizes import fill_auto
+from modelzoo.common.data.config import DataConfig
+from modelzoo.common.params import Params, Section, reads
+from modelzoo.common.params.load import as_params
+from modelzoo.common.params.section import Auto, Count, Invalid, OldSwitch, Positive, Probability, Rate
+from modelzoo.data_preprocessing.samples import DIGITS, sample_folder
+from modelzoo.kit.transformer import (
+    ActivationName,
+    Depth,
+    InitializerSpec,
+    Lower,
+    NormName,
+    TransformerConfig,
+    block_groups,
+    scaled,
+    truncated_normal,
+)
+
+__all__ = [
+    "DIGITS",
+    "ActivationName",
+    "Auto",
+    "Count",
+    "DataConfig",
+    "Depth",
+    "InitializerSpec",
+    "Invalid",
+    "Lower",
+    "NormName",
+    "OldSwitch",
+    "Params",
+    "Positive",
+    "Probability",
+    "Rate",
+    "Section",
+    "TransformerConfig",
+    "as_params",
+    "block_groups",
+    "fill_auto",
+    "reads",
+    "sample_folder",
+    "scaled",
+    "truncated_normal",
+]

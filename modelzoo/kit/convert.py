@@ -1,0 +1,12 @@
+"""For a model's `convert.py`: its weights' names and its settings in other formats."""
+
+from modelzoo.common.checkpoints.conversion import (
+    VENDOR_SPELLINGS,
+    Conversion,
+    Names,
+    add_zero_biases,
+    refuse_unless,
+    vendor_block,
+)
+
+__all__ = ["VENDOR_SPELLINGS", "Conversion", "Names", "add_zero_biases", "refuse_unless", "vendor_block"]
