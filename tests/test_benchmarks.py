@@ -6,7 +6,7 @@ import quality
 from helpers import ROOT
 from measures import Measure, load, ratio, regressions
 
-from modelzoo.device.emulator.device import Emulator
+from modelzoo.device.csx import Emulator
 from modelzoo.models.catalog import MODELS
 
 BASELINE = load(ROOT / "benchmarks/curves.json")

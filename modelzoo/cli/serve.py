@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> None:
     from modelzoo.common.params.system_file import read_system
     from modelzoo.common.pytorch.optim.from_params import OPTIMIZERS
     from modelzoo.device import open_device
-    from modelzoo.device.emulator.remote.server import Server
+    from modelzoo.device.emulator.remote.server import Server, torch_optimizers
     from modelzoo.device.emulator.remote.wire import TOKEN_VARIABLE
     from modelzoo.device.kernels import fast_products
     from modelzoo.process import keep_freed_memory
@@ -53,7 +53,8 @@ def main(argv: Sequence[str]) -> None:
     )
     if args.weight_store and device.name != "CPU":
         raise InputError("--weight_store works on the CPU only. Leave one out.")
-    server = Server(system, list(OPTIMIZERS.values()), device.host, os.environ.get(TOKEN_VARIABLE), args.weight_store)
+    optimizers = [*OPTIMIZERS.values(), *torch_optimizers()]
+    server = Server(system, optimizers, device.host, os.environ.get(TOKEN_VARIABLE), args.weight_store)
     tls = (args.tls_key.read_bytes(), args.tls_cert.read_bytes()) if any(files) else None
     with fast_products():
         port = server.start(args.host, args.port, tls)

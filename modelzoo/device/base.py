@@ -1,34 +1,26 @@
-"""The interface between the training loop and whatever executes a step."""
+"""The interface between a training loop and whatever executes a step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
-from modelzoo.device.emulator.compiler.systems import System
-from modelzoo.device.optimizing import step_optimizer
+from modelzoo.device.emulator.compiler.cache import PlanCache
+from modelzoo.device.emulator.compiler.report import Report
+from modelzoo.device.emulator.program import MicroBatchSize
+from modelzoo.device.host import Inputs, Step
+from modelzoo.device.options import EMULATOR_OPTIONS
 from modelzoo.device.ranks import Ranks
+from modelzoo.device.torch_internals import tree_map_only
+from modelzoo.device.transforms import TransformChain
+from modelzoo.device.updater import Updater
+from modelzoo.device.weights import Weights
 from modelzoo.errors import RunError
-
-Step = Callable[..., Any]  # step(model, *inputs): takes and returns tensors, or nests of them
-
-EMULATOR_OPTIONS = (
-    "system",
-    "execution_strategy",
-    "num_csx",
-    "multireplica",
-    "compile_dir",
-    "precision_opt_level",
-    "weight_store",
-)
-EAGER_OPTIONS = ("torch_compile", "allow_tf32", "distributed_strategy", "sync_batchnorm")
 
 
 @dataclass(frozen=True)
@@ -36,76 +28,129 @@ class Workload:
     """A step that a run will take, for a device that compiles ahead."""
 
     step: Step
-    example: Callable[[], tuple[Any, ...]]  # inputs for one whole batch
+    example: Callable[[], Inputs]  # the inputs for one whole batch
     training: bool
-    micro_batch_size: int | Literal["auto", "disable"] = "auto"
+    micro_batch_size: MicroBatchSize = "auto"
     short_batch: int | None = None  # the rows of a smaller last batch
+    batch_size: int | None = None  # the rows of the example; by default the length of its first tensor
+
+    @property
+    def asked_limit(self) -> int | None:
+        return self.micro_batch_size if isinstance(self.micro_batch_size, int) else None
 
 
-@dataclass(frozen=True)
-class DeviceOptions:
-    half: str | None = None  # the 16-bit format asked for; None is float32
-    torch_compile: bool = False
-    allow_tf32: bool = True
-    distributed_strategy: str = "ddp"
-    sync_batchnorm: bool = False
-    # The rest is for the emulator.
-    model_dir: Path | None = None  # where its reports go
-    system: System | None = None  # by default cs2, or with `cs_ip` the server's
-    execution_strategy: str = "weight_streaming"
-    num_csx: int = 1
-    multireplica: bool = False
-    precision_opt_level: int = 1
-    optimizer: str = "SGD"
-    optimizer_arguments: tuple[tuple[str, Any], ...] = ()
-    validate_only: bool = False
-    compile_only: bool = False
-    compile_dir: str | None = None
-    weight_store: str | None = None
-    cs_ip: str | None = None
+class Compiled(NamedTuple):
+    """The result of `Device.compile`."""
+
+    limits: list[int | None]  # for each workload, the most rows to give it at once; None is no limit
+    report: Report | None  # None from a device that runs eagerly
 
 
 class Device(ABC):
-    """Holds one model, runs its steps and applies its optimizer."""
+    """Holds one model and runs its steps.
+
+    Give it the model with `build`, then `compile`, `start`, and `train` or `infer`. To train, drive it through a
+    `Stepper`. `weights` reads and writes the weights, and `updater` applies the gradients, wherever they are kept.
+    """
 
     name: str
-    half: str | None = None  # the 16-bit format really in use
+    model: nn.Module
+    mixed_dtype: str | None = None  # the 16-bit dtype really in use
     host = torch.device("cpu")  # where weights and batches are kept
     asynchronous = False  # whether reading a result stalls work that is still queued
     ranks = Ranks()
-    model: nn.Module
+    weights = Weights()
+
+    def __init__(self) -> None:
+        self.optimizer: Optimizer | None = None  # may be replaced inside `host_access`
+        self.transforms = TransformChain()
+        self.in_host_access = False
+        self._host_changed = True
+        self._updater: Updater | None = None
 
     def build(self, make_model: Callable[[], nn.Module]) -> nn.Module:
+        """Make the model, with its weights where this device keeps them."""
         return self.adopt(make_model().to(self.host))
 
     def adopt(self, model: nn.Module) -> nn.Module:
+        """Take the model as it is, such as one without weights that is only to be compiled."""
         self.model = model
-        self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        return self.model
+        return model
 
     def idle_options(self) -> tuple[str, ...]:
         """The options that do nothing on this device."""
         return (*EMULATOR_OPTIONS, "distributed_strategy", "sync_batchnorm")
 
-    def placing(self) -> AbstractContextManager[Any]:
-        """Inside, tensors made in the likeness of a weight, as an optimizer's are, go where the weights are kept."""
-        return nullcontext()
+    def compile(
+        self, workloads: Sequence[Workload], *, validate_only: bool = False, cache: PlanCache | None = None
+    ) -> Compiled:
+        """Get ready for these steps. Nothing is logged or raised for a finding, and only `cache` touches the disk."""
+        return Compiled([workload.asked_limit for workload in workloads], None)
 
-    def compile(self, workloads: list[Workload]) -> list[int | None]:
-        """Get ready for these steps, and return for each the most rows to give it at once."""
-        return [work.micro_batch_size if isinstance(work.micro_batch_size, int) else None for work in workloads]
+    def start(self, optimizer: Optimizer | None = None, transforms: TransformChain | None = None) -> None:
+        """The weights and the optimizer's state have been set on the host, and steps follow."""
+        self.optimizer = optimizer
+        self.transforms = TransformChain() if transforms is None else transforms
+        self._host_changed = True
+        self._catch_up()
 
-    def start(self, optimizer: Optimizer | None) -> None:
-        """The weights and the optimizer's state have been set from outside; steps follow."""
-        return None
+    @abstractmethod
+    def train(self, step: Step, inputs: Inputs, loss_scale: Tensor | None = None, last: bool = True) -> Tensor:
+        """Return the step's loss, and add its gradient times `loss_scale` to the weights' gradients.
+
+        `last` is false when more gradients follow before the update.
+        """
+
+    @abstractmethod
+    def infer(self, step: Step, inputs: Inputs) -> Any:
+        """Return the step's result, without gradients."""
+
+    @property
+    def updater(self) -> Updater:
+        self._catch_up()
+        if self._updater is None:
+            raise RunError("The device has no optimizer to update the weights with. Call Stepper.start() first.")
+        return self._updater
 
     def sync(self) -> None:
         """Bring the model and the optimizer on the host up to date, so that they can be read."""
         return None
 
+    @contextmanager
+    def host_access(self) -> Iterator[None]:
+        """Inside, the model and the optimizer can be read and changed. See `Stepper.host_access`."""
+        if self.in_host_access:
+            yield
+            return
+        with self._watching_host():
+            self.in_host_access = True
+            try:
+                yield
+            finally:
+                self.in_host_access = False
+                self._host_changed = True
+
+    def _watching_host(self) -> AbstractContextManager[None]:
+        """What this device does on the way into and out of `host_access`."""
+        return nullcontext()
+
+    def _catch_up(self) -> None:
+        """Act on the host's changes. This waits until work follows, so that several accesses cost no more than one."""
+        if self._host_changed or self.in_host_access:
+            self._updater = self._attach()
+            self._host_changed = False
+
+    @abstractmethod
+    def _attach(self) -> Updater | None:
+        """Take over the model and the optimizer as they now are. Return their updater, if there is an optimizer."""
+
     def statistics(self) -> dict[str, float]:
         """Scalars about the steps since the last call, for TensorBoard."""
         return {}
+
+    def numerics(self) -> dict[str, Any] | None:
+        """The contents of `numerics.json`, from a device that has emulated 16-bit arithmetic."""
+        return None
 
     def diagnosis(self) -> str:
         """What the device knows about a value that was not finite."""
@@ -115,47 +160,6 @@ class Device(ABC):
         """A clear error for a failure of the device itself."""
         return None
 
-    @abstractmethod
-    def train(self, step: Step, inputs: tuple[Any, ...], loss_scale: Tensor | None = None, last: bool = True) -> Tensor:
-        """Return the step's loss, and add its gradient times `loss_scale` to the weights' gradients.
-
-        `last` is false when more gradients follow before the update.
-        """
-
-    @abstractmethod
-    def infer(self, step: Step, inputs: tuple[Any, ...]) -> Any:
-        """Return the step's result, without gradients."""
-
-    def gradient_norm(self) -> Tensor:
-        return torch.nn.utils.get_total_norm(self._gradients())
-
-    def update(
-        self,
-        optimizer: Optimizer,
-        divisor: Tensor | None = None,
-        clip_value: float | None = None,
-        skip: Tensor | None = None,
-    ) -> None:
-        """Divide the gradients, clip each element, step the optimizer unless `skip`, and clear the gradients."""
-        step_optimizer(optimizer, self._gradients(), divisor, clip_value, skip)
-        for weight in self.weights:
-            weight.grad = None
-
-    def _gradients(self) -> list[Tensor]:
-        return [weight.grad for weight in self.weights if weight.grad is not None]
-
-    def read(self, tensor: Tensor) -> Tensor:
-        """The whole value of a weight or of optimizer state, on the CPU."""
-        return tensor.detach().cpu()
-
-    def write(self, tensor: Tensor, value: Tensor) -> None:
-        """Set a weight from its whole value."""
-        tensor.detach().copy_(value)
-
-    def place(self, value: Tensor, weight: Tensor) -> Tensor:
-        """Put a whole tensor of optimizer state where the state of `weight` is kept."""
-        return value.to(weight.device)
-
     def random_state(self) -> Tensor | None:
         """The state of the device's own generator, if it has one apart from the host's."""
         return None
@@ -164,16 +168,18 @@ class Device(ABC):
         return None
 
     def close(self) -> None:
+        """Let go of files and connections, and restore whatever the device has changed in torch and the process."""
         return None
 
-    def feed(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Move a batch to the device, in types torch's kernels take: loaders for the wafer give int32 and float16."""
-        floating = self.weights[0].dtype if self.weights else torch.float32
+    def _feed(self, inputs: Inputs) -> Inputs:
+        """Move a batch to the device, in dtypes that torch's kernels take: wafer loaders give int32 and float16."""
+        floating = next((weight.dtype for weight in self.model.parameters() if weight.requires_grad), torch.float32)
 
         def convert(tensor: Tensor) -> Tensor:
             if self.asynchronous and tensor.is_cpu and not tensor.is_sparse:
                 tensor = tensor.contiguous().pin_memory()
-            tensor = tensor if tensor.is_meta else tensor.to(self.host, non_blocking=True)
+            if not tensor.is_meta:
+                tensor = tensor.to(self.host, non_blocking=True)
             if tensor.is_floating_point():
                 return tensor.to(floating)
             return tensor.long() if tensor.dtype == torch.int32 else tensor

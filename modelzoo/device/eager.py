@@ -1,7 +1,8 @@
 """The CPU and the GPU, which run a step as ordinary PyTorch."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,39 +10,66 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from modelzoo.console import log
-from modelzoo.device.base import Device, DeviceOptions, Step
+from modelzoo.device.base import Device
+from modelzoo.device.host import Inputs, Step
+from modelzoo.device.options import DeviceOptions
+from modelzoo.device.torch_internals import has_fast_bfloat16, module_hooks
+from modelzoo.device.transforms import TransformChain
+from modelzoo.device.updater import LocalUpdater, Updater
 from modelzoo.errors import InputError, RunError
 
 
 class Eager(Device):
-    options: DeviceOptions
+    """A device on which the host's model is the one that runs, so that a change to it needs no passing on."""
 
-    def start(self, optimizer: Optimizer | None) -> None:
+    def __init__(self, options: DeviceOptions) -> None:
+        super().__init__()
+        self.options = options
+
+    def start(self, optimizer: Optimizer | None = None, transforms: TransformChain | None = None) -> None:
         if self.options.torch_compile and optimizer is not None:
             self.model.compile()
+        super().start(optimizer, transforms)
 
-    def train(self, step: Step, inputs: tuple[Any, ...], loss_scale: Tensor | None = None, last: bool = True) -> Tensor:
+    def train(self, step: Step, inputs: Inputs, loss_scale: Tensor | None = None, last: bool = True) -> Tensor:
         with self._autocast():
-            loss = self._forward(step, self.feed(inputs))
+            loss = self._forward(step, self._feed(inputs))
         scaled = loss if loss_scale is None else loss * loss_scale
-        # torch averages the ranks' gradients, but each loss is already weighted for their sum.
-        (scaled if self.ranks.size == 1 else scaled * self.ranks.size).backward()
+        if self.ranks.size > 1:  # torch averages the ranks' gradients, but each loss is already weighted for their sum
+            scaled = scaled * self.ranks.size
+        scaled.backward()
         return loss.detach()
 
-    def infer(self, step: Step, inputs: tuple[Any, ...]) -> Any:
+    def infer(self, step: Step, inputs: Inputs) -> Any:
         with torch.no_grad(), self._autocast():
-            return self._forward(step, self.feed(inputs))
+            return self._forward(step, self._feed(inputs))
 
-    def _forward(self, step: Step, inputs: tuple[Any, ...]) -> Any:
+    def _forward(self, step: Step, inputs: Inputs) -> Any:
         return step(self.model, *inputs)
 
-    def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.host.type, getattr(torch, self.half)) if self.half else nullcontext()
+    def _autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.host.type, getattr(torch, self.mixed_dtype)) if self.mixed_dtype else nullcontext()
 
-    def _use_half(self, wanted: str, available: tuple[str, ...]) -> None:
-        self.half = wanted if wanted in available else available[0]
-        if self.half != wanted:
-            log.info("The %s has no %s, so mixed precision uses %s.", self.name, wanted, self.half)
+    def _attach(self) -> Updater | None:
+        if self.optimizer is None:
+            return None
+        return LocalUpdater(self.model.named_parameters, self.optimizer, self.transforms)
+
+    def _watching_host(self) -> AbstractContextManager[None]:
+        return self._recompiling_for_hooks() if self.options.torch_compile else nullcontext()
+
+    @contextmanager
+    def _recompiling_for_hooks(self) -> Iterator[None]:
+        """torch.compile notices a changed attribute by itself, but not a hook that is added later."""
+        hooks = module_hooks(self.model)
+        yield
+        if module_hooks(self.model) != hooks:
+            torch.compiler.reset()
+
+    def _choose_dtype(self, wanted: str, available: tuple[str, ...]) -> None:
+        self.mixed_dtype = wanted if wanted in available else available[0]
+        if self.mixed_dtype != wanted:
+            log.info("The %s has no %s, so mixed precision uses %s.", self.name, wanted, self.mixed_dtype)
 
     def explain(self, error: RuntimeError) -> RunError | None:
         if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator: can't allocate" not in str(error):
@@ -57,13 +85,15 @@ class Eager(Device):
 
 
 class CPU(Eager):
+    """This machine's processor. Mixed precision is bfloat16 where that is fast, and otherwise float32."""
+
     name = "CPU"
 
     def __init__(self, options: DeviceOptions) -> None:
-        self.options = options
-        if options.half and has_fast_bfloat16():
-            self._use_half(options.half, ("bfloat16",))
-        elif options.half:
+        super().__init__(options)
+        if options.mixed_dtype and has_fast_bfloat16():
+            self._choose_dtype(options.mixed_dtype, ("bfloat16",))
+        elif options.mixed_dtype:
             log.info(
                 "This CPU has no fast 16-bit arithmetic, so mixed precision runs in float32. CSX emulates 16 bits."
             )
@@ -72,24 +102,30 @@ class CPU(Eager):
         return (*super().idle_options(), "allow_tf32")
 
 
-def has_fast_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-
-
 class GPU(Eager):
+    """One CUDA device. Until it is closed, it is torch's current device, and torch's TF32 flags are the run's."""
+
     name = "GPU"
     asynchronous = True
 
     def __init__(self, options: DeviceOptions) -> None:
+        super().__init__(options)
         if not torch.cuda.is_available():
             reason = "finds no CUDA device" if torch.backends.cuda.is_built() else "was built without CUDA"
             raise InputError(f"The run asks for a GPU, but torch {reason}. Run on CPU or CSX instead.")
-        index, found = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())), torch.cuda.device_count()
-        if index >= found:
-            raise InputError(f"This node has {found} GPUs, and more ranks than that. Lower --nproc_per_node.")
-        self.options, self.host = options, torch.device("cuda", index)
-        torch.cuda.set_device(self.host)
+        index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+        if index >= (available := torch.cuda.device_count()):
+            raise InputError(f"This node has {available} GPUs, and more ranks than that. Lower --nproc_per_node.")
+        self.host = torch.device("cuda", index)
+        self._restore = ExitStack()
+        self._restore.enter_context(torch.cuda.device(self.host))
+
+        self._previous_tf32 = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = options.allow_tf32
-        if options.half:
+        if options.mixed_dtype:
             has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-            self._use_half(options.half, ("bfloat16", "float16") if has_bfloat16 else ("float16",))
+            self._choose_dtype(options.mixed_dtype, ("bfloat16", "float16") if has_bfloat16 else ("float16",))
+
+    def close(self) -> None:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = self._previous_tf32
+        self._restore.close()

@@ -1,4 +1,4 @@
-"""The one way for values to leave a step: a call that the host makes when they are ready."""
+"""Steps, and the one way for values to leave one: a call that the host makes when they are ready."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -6,7 +6,11 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from modelzoo.device.torch_internals import tree_map_only
+
+Step = Callable[..., Any]  # step(model, *inputs): takes and returns tensors, or nests of them
+Inputs = tuple[Any, ...]  # the batch first
 
 
 class HostCall(NamedTuple):

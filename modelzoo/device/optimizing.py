@@ -1,6 +1,8 @@
-"""Making and stepping a `torch.optim` optimizer without torch's compiler.
+"""Making and stepping a `torch.optim` optimizer, and placing its state.
 
-torch wraps both in hints for that compiler, and the wrappers import it: half of a run's start-up, and 200 MB.
+torch wraps an optimizer's constructor and `step` in hints for its compiler, and the wrappers import that compiler,
+which nearly doubles a short run's start-up. So optimizers that are known to need no wrapper go round them. Any other
+optimizer, and any with hooks, is stepped as torch publishes it.
 """
 
 import inspect
@@ -10,18 +12,47 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from modelzoo.device.torch_internals import has_step_hooks, undecorated
+from modelzoo.errors import RunError
+
+_STOCK_PACKAGES = ("torch.optim.", "modelzoo.common.pytorch.optim.")
 
 
-def make_optimizer(kind: Any, *args: Any, **kwargs: Any) -> Optimizer:
+def make_optimizer(kind: type[Optimizer], *args: Any, **kwargs: Any) -> Optimizer:
+    """`kind(*args, **kwargs)`, without importing torch's compiler."""
     optimizer = kind.__new__(kind)
-    optimizer.add_param_group = partial(inspect.unwrap(kind.add_param_group), optimizer)
-    optimizer.__init__(*args, **kwargs)
-    del optimizer.add_param_group
+    vars(optimizer)["add_param_group"] = partial(undecorated(kind.add_param_group), optimizer)
+    kind.__init__(optimizer, *args, **kwargs)
+    del vars(optimizer)["add_param_group"]
     return optimizer
 
 
-def lies_with_weight(optimizer: Optimizer, key: str, state: Any) -> bool:
+def is_stock(optimizer: Optimizer) -> bool:
+    """Whether `step` runs only torch's code or ours, which updates each weight without regard to the others."""
+    return type(optimizer).__module__.startswith(_STOCK_PACKAGES) and not has_step_hooks(optimizer)
+
+
+def step_optimizer(optimizer: Optimizer) -> None:
+    if is_stock(optimizer):
+        with torch.no_grad():
+            undecorated(type(optimizer).step)(optimizer)
+    else:
+        optimizer.step()
+
+
+def check_steppable(optimizer: Optimizer) -> None:
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, Optimizer):
+        raise RunError(f"The optimizer must be a torch.optim.Optimizer, not {name}.")
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is inspect.Parameter.empty:
+        raise RunError(
+            f"{name} needs a closure that computes the loss again, and is given none. Use another optimizer."
+        )
+
+
+def lies_with_weight(optimizer: Optimizer, key: str, state: object) -> bool:
     """Whether this part of an optimizer's state belongs on its weight's device. torch keeps some counts on the CPU."""
     on_cpu = key == "mu_product" or (key == "step" and not optimizer.defaults.get("fused"))
     return isinstance(state, Tensor) and not on_cpu
@@ -32,28 +63,3 @@ def laid_out_like(weight: Tensor, state: Tensor) -> Tensor:
     if weight.is_contiguous() or state.shape != weight.shape:
         return state
     return torch.empty_strided(weight.shape, weight.stride(), dtype=state.dtype).copy_(state)
-
-
-def step_optimizer(
-    optimizer: Optimizer, gradients: list[Tensor], divisor: Tensor | None, clip_value: float | None, skip: Tensor | None
-) -> None:
-    # A fused optimizer divides and skips inside its kernel: one pass less, and no wait for the device.
-    fused = getattr(optimizer, "_step_supports_amp_scaling", False) and clip_value is None
-    if skip is not None and (not fused or skip.is_cpu):
-        if skip:
-            return
-        skip = None
-    if fused:
-        vars(optimizer).update(grad_scale=divisor, found_inf=None if skip is None else skip.float())
-    elif gradients:
-        if divisor is not None:
-            torch._foreach_div_(gradients, divisor)
-        if clip_value is not None:
-            torch._foreach_clamp_min_(gradients, -clip_value)
-            torch._foreach_clamp_max_(gradients, clip_value)
-    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
-    if any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks)) or "step" in vars(optimizer):
-        optimizer.step()
-    else:
-        with torch.no_grad():
-            inspect.unwrap(type(optimizer).step)(optimizer)

@@ -6,18 +6,22 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
+from modelzoo.device.torch_internals import TorchDispatchMode, disable_dispatch_modes, tree_leaves
 from modelzoo.errors import RunError
 from modelzoo.files import locked
 from modelzoo.process import return_freed_memory
 
 _FILE_BYTES = 1 << 30
+
+
+def same_layout(old: object, new: Tensor) -> bool:
+    """Whether copying `new` into `old` gives a tensor just like `new`."""
+    return isinstance(old, Tensor) and (old.shape, old.stride(), old.dtype) == (new.shape, new.stride(), new.dtype)
 
 
 class Store:
@@ -29,10 +33,26 @@ class Store:
         """A tensor in the store with this value; the same one if it is there already."""
         return tensor
 
-    def release(self, *tensors: Any) -> None:
+    def release(self, *tensors: object) -> None:
         """These are not needed for now."""
 
-    def placing(self) -> AbstractContextManager[Any]:
+    def overwrite(self, state: dict[str, Any], new: dict[str, Any]) -> None:
+        """Make `state` equal to `new`. Tensors are copied into those that are there, since a store frees nothing."""
+        for key in state.keys() - new.keys():
+            del state[key]
+        for key, value in new.items():
+            if isinstance(value, dict):
+                if not isinstance(state.get(key), dict):
+                    state[key] = {}
+                self.overwrite(state[key], value)
+            elif not isinstance(value, Tensor):
+                state[key] = value
+            elif same_layout(state.get(key), value):
+                self.release(state[key].detach().copy_(value))
+            else:
+                state[key] = self.keep(value)
+
+    def placing(self) -> AbstractContextManager[None]:
         """Inside, new parameters, and tensors made in their likeness, go to the store at once."""
         return nullcontext()
 
@@ -69,7 +89,7 @@ class DiskStore(Store):
         self._used += size
         return flat.as_strided(like.shape, torch.empty_like(like, device="meta").stride())
 
-    def holds(self, tensor: Any) -> bool:
+    def holds(self, tensor: object) -> TypeGuard[Tensor]:
         return (
             isinstance(tensor, Tensor) and not tensor.is_sparse and tensor.untyped_storage().data_ptr() in self._places
         )
@@ -77,13 +97,13 @@ class DiskStore(Store):
     def keep(self, tensor: Tensor) -> Tensor:
         if tensor.nbytes < mmap.PAGESIZE or not tensor.is_cpu or self.holds(tensor):
             return tensor
-        with _disable_current_modes():
+        with disable_dispatch_modes():
             kept = self._allocate(tensor).copy_(tensor.detach())
         self.release(kept)
         return_freed_memory()  # the tensors stored before this one have left holes that glibc would not reuse
         return kept
 
-    def release(self, *tensors: Any) -> None:
+    def release(self, *tensors: object) -> None:
         for tensor in filter(self.holds, tensors):
             mapped, start, size = self._places[tensor.untyped_storage().data_ptr()]
             mapped.madvise(mmap.MADV_DONTNEED, start, size)  # the mapping is shared, so the file keeps the data

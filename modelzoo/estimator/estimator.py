@@ -1,7 +1,6 @@
 """`CerebrasEstimator`. The arithmetic always runs in TensorFlow, on this machine; `use_cs` adds the device's compile."""
 
 import copy
-import json
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +14,11 @@ from modelzoo.common import input_analysis
 from modelzoo.common.params.system_file import read_system
 from modelzoo.common.trainer.reporter import Reporter
 from modelzoo.console import log
-from modelzoo.device.emulator.compiler.job import Job
-from modelzoo.device.emulator.compiler.report import compile_graphs
+from modelzoo.device import PlanCache, publish_report
+from modelzoo.device.emulator.compiler.compiling import compile as compile_programs
 from modelzoo.device.emulator.compiler.systems import System
+from modelzoo.device.emulator.compiler.target import Target
+from modelzoo.device.emulator.program import Program, mark_batch_axis
 from modelzoo.errors import InputError, suggest
 from modelzoo.estimator import building, input_service, lowering, rounding, sessions
 from modelzoo.estimator.config import CSRunConfig
@@ -241,20 +242,14 @@ class CerebrasEstimator:
             )
             graph, slots = lowering.lower(built, mode)
             findings = list(lowering.findings(built, graph, mode, input_fn, self.model_fn, hooks))
-        rows = next((graph.values[value].shape[0] for value in graph.inputs if graph.values[value].shape), 1)
-        half = "cbfloat16" if self._cbfloat16 else None
-        job = Job(self._system(), rows, half, config.execution_strategy, 1, config.multireplica, optimizer_slots=slots)
+        program = Program(graph, mark_batch_axis(graph), findings)
+        mixed_dtype = "cbfloat16" if self._cbfloat16 else None
+        target = Target(self._system(), mixed_dtype, config.execution_strategy, 1, config.multireplica, slots)
         title = getattr(self.model_fn, "__name__", "model_fn")
-        compile_graphs(
-            title,
-            [(graph, job)],
-            findings,
-            model_dir=folder,
-            compile_dir=self.compile_dir,
-            validate_only=validate_only,
-            brief=brief,
-        )
-        return json.loads((folder / "compile" / "report.json").read_text())
+        cache = PlanCache(self.compile_dir)
+        report = compile_programs([program], target, title=title, validate_only=validate_only, cache=cache)
+        publish_report(report, folder, brief=brief)
+        return report.to_dict()
 
     def _analyze_if_asked(self, input_fn: InputFn) -> None:
         if request := input_analysis.requested.get():

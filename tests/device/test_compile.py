@@ -19,12 +19,13 @@ from modelzoo.common.run_utils import run
 from modelzoo.device.emulator.compiler import placement
 from modelzoo.device.emulator.compiler.checks import check
 from modelzoo.device.emulator.compiler.costs import flops
-from modelzoo.device.emulator.compiler.job import Job
-from modelzoo.device.emulator.compiler.plan import make_plan
+from modelzoo.device.emulator.compiler.planner import make_plan
 from modelzoo.device.emulator.compiler.systems import SYSTEMS
+from modelzoo.device.emulator.compiler.target import Target
 from modelzoo.device.emulator.graph import Graph
 from modelzoo.device.emulator.runtime.executor import Executor
-from modelzoo.device.emulator.tracing.capture import capture, tensor_slots
+from modelzoo.device.emulator.slots import named_tensors
+from modelzoo.device.emulator.tracing.capture import capture
 from modelzoo.device.kernels import plain_attention
 from modelzoo.device.kernels.cross_entropy import plain_linear_cross_entropy
 from modelzoo.errors import InputError, RunError
@@ -156,9 +157,9 @@ def test_flops_and_activations_match_what_torch_measures(name, monkeypatch):
     model, batch = model_and_batch(name, "train_input.batch_size=32")
     captured = captured_step(model, batch)
     graph = Graph.from_json(captured.graph.to_json())
-    plan = make_plan(graph, Job(SYSTEMS["cs2"], 32))
+    plan = make_plan(replace(captured, graph=graph), Target(SYSTEMS["cs2"]))
 
-    state = {key: holder[slot] for key, (holder, slot) in tensor_slots(model).items()} | captured.constants
+    state = named_tensors(model) | captured.constants
     inputs, executor = torch.utils._pytree.tree_leaves(batch), Executor(graph)
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profiler:
         executor.run([tensor.clone() for tensor in inputs], state)
@@ -182,8 +183,8 @@ def test_flops_and_activations_match_what_torch_measures(name, monkeypatch):
 @pytest.mark.parametrize("name", ["gpt2", "t5", "unet"])
 def test_the_micro_batch_is_the_largest_that_fits(name):
     def plan(rows, system):
-        graph = captured_step(*model_and_batch(name, f"train_input.batch_size={rows}")).graph
-        return make_plan(graph, Job(system, rows))
+        program = captured_step(*model_and_batch(name, f"train_input.batch_size={rows}"))
+        return make_plan(program, Target(system))
 
     five, six = (plan(rows, SYSTEMS["cs2"]).memory["needed_bytes"] for rows in (5, 6))
     small = replace(

@@ -18,10 +18,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from modelzoo.common.run_utils import Callback
-from modelzoo.device import DeviceOptions, open_device
+from modelzoo.device import DeviceOptions, EmulatorOptions, open_device
 from modelzoo.device.emulator.remote import wire
 from modelzoo.device.emulator.remote.connection import Connection
-from modelzoo.device.emulator.remote.job import Job, full_name
+from modelzoo.device.emulator.remote.session import ClientSession
 from modelzoo.device.emulator.tracing.capture import capture
 from modelzoo.device.store import Store
 from modelzoo.errors import InputError, RunError
@@ -115,11 +115,11 @@ def test_a_batch_of_another_form_is_refused_by_name(second, message):
 
 def test_a_second_job_waits_and_a_vanished_client_frees_the_device(address, capsys):
     script = f"from modelzoo.device.emulator.remote.connection import *; c = Connection('{address}'); "
-    script += "c.ask('open', half=None, level=1, pipelined=False); print(flush=True); input()"
+    script += "c.ask('open', mixed_dtype=None, level=1, pipelined=False); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
         first.stdout.readline()
         with closing(Connection(address)) as second:
-            assert second.ask("open", half=None, level=1, pipelined=False) == {"waiting": True}
+            assert second.ask("open", mixed_dtype=None, level=1, pipelined=False) == {"waiting": True}
             first.kill()
             assert second.next_answer() == {}
             threading.Timer(3, second.close).start()
@@ -153,11 +153,11 @@ def test_a_server_puts_optimizer_state_where_torch_does(kind):
         (optimizer := kind([weight])).step()
         return optimizer.state[weight]
 
-    job = Job([kind], Store(), torch.device("meta"), None, 1, False)
-    job.put("weight", torch.ones(3))
-    job.optimize(full_name(kind), {}, [{"params": ["weight"]}])
-    job.put("weight", torch.ones(3), state_on("cpu"))
-    (placed,) = job.optimizer.state.values()
+    session = ClientSession([kind], Store(), torch.device("meta"), None, 1, False)
+    session.put("weight", torch.ones(3))
+    session.optimize(wire.class_name(kind), {}, [{"params": ["weight"]}], ["weight"], [])
+    session.put("weight", torch.ones(3), state_on("cpu"))
+    (placed,) = session.updater.optimizer.state.values()
     assert {key: value.device for key, value in placed.items()} == {
         key: value.device for key, value in state_on("meta").items()
     }
@@ -193,12 +193,12 @@ def test_bad_messages_are_refused_and_the_server_goes_on(address):
         ),
         "larger result": wire.frames({"request": "load", "graph": json.dumps(lying)}),
         "os.system is not one of modelzoo's": wire.frames(
-            {"request": "optimize", "kind": "os.system", "defaults": {}, "groups": []}
+            {"request": "optimize", "kind": "os.system", "defaults": {}, "groups": [], "weights": [], "transforms": []}
         ),
     }
     for message, frames in cases.items():
         with closing(Connection(address)) as connection, pytest.raises(RunError, match=message):
-            if connection.ask("open", half=None, level=1, pipelined=False):
+            if connection.ask("open", mixed_dtype=None, level=1, pipelined=False):
                 connection.next_answer()
             for frame in frames:
                 connection._outbox.put(frame)
@@ -208,7 +208,7 @@ def test_bad_messages_are_refused_and_the_server_goes_on(address):
         pass
 
     with (
-        closing(open_device("CSX", DeviceOptions(cs_ip=address))) as device,
+        closing(open_device("CSX", DeviceOptions(emulator=EmulatorOptions(cs_ip=address)))) as device,
         pytest.raises(RunError, match="Mine is not one of"),
     ):
         device.start(Mine(device.build(lambda: nn.Linear(2, 2)).parameters()))

@@ -9,7 +9,7 @@ from helpers import FIVE, Line, fit, points, tiny, train
 from torch import nn
 
 from modelzoo.common.pytorch.layers import MultiheadAttention
-from modelzoo.device import DeviceOptions, open_device
+from modelzoo.device import DeviceOptions, EmulatorOptions, Stepper, open_device
 from modelzoo.device.kernels.cross_entropy import linear_cross_entropy_step, narrow_linear_cross_entropy_step
 from modelzoo.device.numerics import FORMATS, decode, encode, round_in_place, round_to
 from modelzoo.errors import InputError, RunError
@@ -87,16 +87,18 @@ def test_the_narrow_loss_without_rounding_is_the_fused_loss(smoothing):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("level", [0, 1])
 def test_a_product_is_rounded_going_in_and_coming_out(name, level):
-    device = open_device("CSX", DeviceOptions(half=name, precision_opt_level=level))
+    device = open_device("CSX", DeviceOptions(name, emulator=EmulatorOptions(precision_opt_level=level)))
     layer, x = device.build(lambda: nn.Linear(8, 8, bias=False)), torch.randn(4, 8)
     master = layer.weight.detach().clone()
     product = round_to(round_to(x, name) @ round_to(master, name).T, name)
     assert device.infer(lambda model, x: model(x) * 1.1, (x,)).equal(
         round_to(product * 1.1, name) if level else product * 1.1
     )
-    device.train(lambda model, x: model(x).sum(), (x,))
+    stepper = Stepper(device, torch.optim.SGD(layer.parameters(), 1.0))
+    stepper.start()
+    stepper.accumulate(lambda model, x: model(x).sum(), (x,))
     assert layer.weight.equal(master)
-    device.update(torch.optim.SGD(layer.parameters(), 1.0))
+    stepper.update()
     gradient = torch.ones(8, 4) @ round_to(x, name)
     assert layer.weight.equal(master - (round_to(gradient, name) if level else gradient))
 

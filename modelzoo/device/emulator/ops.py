@@ -107,7 +107,7 @@ OUR_KERNELS = (
     "attention_backward attention_forward dropout_backward dropout_forward gelu_tanh_backward gelu_tanh_forward "
     "get_random_state linear_cross_entropy_step set_random_state"
 )
-PRODUCTS = ("matmul", "convolution", "attention")
+MATMUL_KINDS = ("matmul", "convolution", "attention")
 
 _KINDS = {
     ("modelzoo" if name in OUR_KERNELS.split() else "aten", name): kind

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from modelzoo.device.kernels.dropout import Masks, draw_seed, dropout
-from modelzoo.device.kernels.registry import held, is_narrowing, kernel
+from modelzoo.device.kernels.registry import is_rounding, kernel, rounded
+from modelzoo.device.torch_internals import cpu_flash_attention, cpu_flash_attention_backward
 
 SCORES_AT_ONCE = 1 << 19  # 2 MB, which stays in cache
 
@@ -61,7 +62,7 @@ def _laid_out(x: Tensor) -> Tensor:
 
 
 def _flash_fits(q: Tensor, v: Tensor, dropout_p: float, mask_grad: bool) -> bool:
-    plain = dropout_p == 0 and not mask_grad and not is_narrowing()
+    plain = dropout_p == 0 and not mask_grad and not is_rounding()
     return q.is_cpu and plain and q.shape[-1] == v.shape[-1] and v.numel() > 0
 
 
@@ -87,8 +88,8 @@ def _weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: flo
         scores = (q[part] * scale) @ k[part].mT
         if mask is not None:
             scores += mask[part]
-        weights = held(scores, "scores").softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
-        yield part, held(weights if blind is None else weights.masked_fill_(blind[part], 0), "weights")
+        weights = rounded(scores, "scores").softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
+        yield part, rounded(weights if blind is None else weights.masked_fill_(blind[part], 0), "weights")
 
 
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -103,8 +104,7 @@ def attention_forward(
     """Returns the output, and for the backward pass the flash kernel's row sums and the dropout seed."""
     seed = draw_seed() if dropout_p else torch.zeros((), dtype=torch.int64)
     if _flash_fits(q, v, dropout_p, mask_grad):
-        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        out, sums = flash(*_dense_rows(q, k, v), 0.0, causal, attn_mask=mask, scale=scale)
+        out, sums = cpu_flash_attention(*_dense_rows(q, k, v), 0.0, causal, attn_mask=mask, scale=scale)
         return _laid_out(out), sums, seed
     out, sums, _ = _forward_shapes(q, k, v)
     masks = Masks(seed, dropout_p)
@@ -138,8 +138,9 @@ def attention_backward(
     mask_grad: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     if _flash_fits(q, v, dropout_p, mask_grad):
-        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        dq, dk, dv = flash(*_dense_rows(grad, q, k, v), out, sums, 0.0, causal, attn_mask=mask, scale=scale)
+        dq, dk, dv = cpu_flash_attention_backward(
+            *_dense_rows(grad, q, k, v), out, sums, 0.0, causal, attn_mask=mask, scale=scale
+        )
         return _laid_out(dq), _laid_out(dk), _laid_out(dv), q.new_zeros(0)
     dq, dk, dv, dmask = _backward_shapes(grad, q, k, v, mask, mask_grad)
     masks = Masks(seed, dropout_p)
@@ -148,7 +149,7 @@ def attention_backward(
         upstream = grad[part] * masks.scale
         dv[part] = kept.mT @ upstream
         mean = (grad[part] * out[part]).sum(-1, keepdim=True)
-        dscores = held((upstream @ v[part].mT).mul_(kept).addcmul_(weights, mean, value=-1), "gradient")
+        dscores = rounded((upstream @ v[part].mT).mul_(kept).addcmul_(weights, mean, value=-1), "gradient")
         torch.mul(dscores @ k[part], scale, out=dq[part])
         torch.mul(dscores.mT @ q[part], scale, out=dk[part])
         if mask_grad:

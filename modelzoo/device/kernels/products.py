@@ -1,4 +1,4 @@
-"""Large float32 matrix products through oneDNN, on the CPUs where torch's own choice is slow.
+"""Large float32 matmuls through oneDNN, on the CPUs where torch's own choice is slow.
 
 torch gives them to MKL, which is slower than oneDNN on AMD's cores with AVX-512. The switch sits under `mm` and
 `addmm`, so that backward passes, the emulator and a user's `nn.Linear` all get it, and graphs do not change. It goes
@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modelzoo.device.torch_internals import onednn_linear
+
 LEAST_MULTIPLIES = 1 << 25  # below this MKL is as quick
 # oneDNN compiles and keeps nearly 1 MB of code for each shape. Taking only multiples of this keeps the shapes few when
 # every batch has a length of its own.
@@ -23,13 +25,18 @@ _users: list[None] = []  # one entry for each open block, on any thread
 
 
 def suits_this_cpu() -> bool:
+    if not hasattr(torch.cpu, "get_capabilities") or not hasattr(torch.library, "get_kernel"):
+        return False  # an older torch
     cpu = torch.cpu.get_capabilities()
     return bool(cpu.get("avx512_f") and cpu["cpu_name"].startswith("AMD") and torch.backends.mkldnn.is_available())
 
 
 @contextmanager
 def fast_products() -> Iterator[None]:
-    """Outside this block, and with `torch.backends.mkldnn.enabled` off, torch's results are unchanged."""
+    """For commands only, since it replaces `aten::mm` and `aten::addmm` for the life of the process.
+
+    Outside this block, and with `torch.backends.mkldnn.enabled` off, they pass every call on to torch's own kernels.
+    """
     if suits_this_cpu():
         _install()
     _users.append(None)
@@ -51,11 +58,10 @@ def _takes(a: Tensor, b: Tensor) -> bool:
 
 
 def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    linear = torch.ops.mkldnn._linear_pointwise.default
     # oneDNN copies a transposed left side, as in a weight's gradient. The mirrored product may copy less.
     if bias is None and not a.is_contiguous() and a.numel() > b.numel() + len(a) * b.shape[1]:
-        return linear(b.T, a, None, "none", [], "").T.contiguous()
-    return linear(a, b.T, bias, "none", [], "")
+        return onednn_linear(b.T, a, None).T.contiguous()
+    return onednn_linear(a, b.T, bias)
 
 
 @functools.cache

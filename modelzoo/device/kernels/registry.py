@@ -31,7 +31,7 @@ def kernel(shapes: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callabl
 
 
 @contextmanager
-def narrowing(hold: Hold) -> Iterator[None]:
+def rounding_inside(hold: Hold) -> Iterator[None]:
     token = _hold.set(hold)
     try:
         yield
@@ -39,11 +39,11 @@ def narrowing(hold: Hold) -> Iterator[None]:
         _hold.reset(token)
 
 
-def is_narrowing() -> bool:
+def is_rounding() -> bool:
     return _hold.get() is not None
 
 
-def held(tensor: Tensor, what: str) -> Tensor:
+def rounded(tensor: Tensor, what: str) -> Tensor:
     """Mark a value inside a kernel that the emulated device may hold in 16 bits."""
     if (hold := _hold.get()) and tensor.dtype == torch.float32:
         hold(tensor, what)

@@ -1,16 +1,19 @@
 """The arithmetic of each node, and the size and lifetime of each piece of memory."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from modelzoo.device.emulator.graph import BYTES, Graph, Node
-from modelzoo.device.emulator.ops import kind_of
 
 
 def flops(graph: Graph, node: Node) -> int:
-    """Those of products alone, as `torch.utils.flop_counter` counts them. Attention counts in full, causal or not."""
+    """Those of matmuls, convolutions and attention alone, as `torch.utils.flop_counter` counts them.
+
+    Attention counts in full, causal or not.
+    """
     if node.op.startswith("tf."):
         return node.kwargs.get("flops", 0)
 
@@ -37,16 +40,6 @@ def flops(graph: Graph, node: Node) -> int:
     return 0
 
 
-def weight_gradient_values(graph: Graph) -> set[int]:
-    """The gradients, and the parts that are summed, scaled or joined into them."""
-    found = {value for value in graph.gradients.values() if value >= 0}
-    for node in reversed(graph.nodes):
-        if kind_of(node) in ("elementwise", "copy", "view") and (made := found.intersection(node.results)):
-            sizes, joins = {graph.values[value].size for value in made}, node.name in ("cat", "slice_backward", "stack")
-            found.update(value for value in node.inputs if joins or graph.values[value].size in sizes - {1})
-    return found
-
-
 @dataclass
 class Block:
     """One storage that the step allocates or is fed."""
@@ -57,42 +50,34 @@ class Block:
     grows: bool  # with the rows of the batch
 
 
-def blocks(graph: Graph, rows: int, half: bool) -> dict[int, Block]:
+def memory_blocks(graph: Graph, batch_storages: Collection[int], mixed_precision: bool) -> dict[int, Block]:
     """By storage. Weights and buffers are not among them."""
-    values, end = graph.values, max(0, len(graph.nodes) - 1)
-    held = {values[value].storage for value in (graph.parameters | graph.state).values()}
-    gradients = {values[value].storage for value in weight_gradient_values(graph)}
-    from_batch = {values[value].storage for value in graph.inputs}
-    found: dict[int, Block] = {}
+    values = graph.values
+    persistent = {values[value].storage for value in (graph.parameters | graph.state).values()}
+    blocks: dict[int, Block] = {}
 
     def touch(index: int, position: int) -> None:
         value = values[index]
-        if value.storage in found:
-            found[value.storage].last = position
-        elif value.storage not in held:
-            width = 2 if half and value.floating else BYTES.get(value.dtype, 4)
-            by_rows = value.shape[:1] == (rows,) or (value.storage in from_batch and value.size % rows == 0)
-            found[value.storage] = Block(
-                value.size * width, position, position, by_rows and value.storage not in gradients
-            )
+        if value.storage in blocks:
+            blocks[value.storage].last = position
+        elif value.storage not in persistent:
+            width = 2 if mixed_precision and value.floating else BYTES.get(value.dtype, 4)
+            blocks[value.storage] = Block(value.size * width, position, position, value.storage in batch_storages)
 
     for index in graph.inputs:
         touch(index, 0)
     for position, node in enumerate(graph.nodes):
-        inputs = node.inputs
-        if any(values[index].storage in from_batch for index in inputs):
-            from_batch.update(values[index].storage for index in node.results)
-        for index in inputs + node.results:
+        for index in node.touched:
             touch(index, position)
     for index in (*graph.outputs, *graph.rebound.values()):
-        touch(index, end)
-    return found
+        touch(index, max(0, len(graph.nodes) - 1))
+    return blocks
 
 
-def live_bytes(nodes: int, found: list[Block]) -> tuple[np.ndarray, np.ndarray]:
+def live_bytes(nodes: int, blocks: list[Block]) -> tuple[np.ndarray, np.ndarray]:
     """At each node: the bytes that do not depend on the batch's rows, and those that do."""
     changes = np.zeros((2, nodes + 2))
-    for block in found:
+    for block in blocks:
         changes[int(block.grows), block.first] += block.bytes
         changes[int(block.grows), block.last + 1] -= block.bytes
     fixed, growing = changes.cumsum(1)[:, : max(1, nodes)]

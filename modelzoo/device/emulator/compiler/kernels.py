@@ -1,13 +1,13 @@
-"""Grouping a graph's ops into kernels: one for each product, look-up or loss, with the small ops around it."""
+"""Grouping a graph's ops into kernels: one for each matmul, look-up or loss, with the small ops around it."""
 
 import re
 from dataclasses import dataclass, field
 
 from modelzoo.device.emulator.compiler.costs import Block, flops
 from modelzoo.device.emulator.graph import Graph, Node
-from modelzoo.device.emulator.ops import PRODUCTS, kind_of
+from modelzoo.device.emulator.ops import MATMUL_KINDS, kind_of
 
-_LEADING = (*PRODUCTS, "embedding", "norm", "loss")
+_LEADING = (*MATMUL_KINDS, "embedding", "norm", "loss")
 _MASTER_BYTES = 4  # weights, their gradients and optimizer state are float32 where they are kept
 
 
@@ -35,7 +35,7 @@ class Kernel:
 
     @property
     def work(self) -> float:
-        """FLOPs, with one for each element that an op writes, so that a kernel without products takes time too."""
+        """FLOPs, with one for each element that an op writes, so that a kernel without matmuls takes time too."""
         return self.flops + self.elements
 
 
@@ -72,7 +72,7 @@ def _grouped(graph: Graph) -> list[Kernel]:
     return sorted(kernels.values(), key=lambda kernel: kernel.positions[0])
 
 
-def kernels_of(graph: Graph, found: dict[int, Block], rows: int, optimizer_slots: float) -> list[Kernel]:
+def kernels_of(graph: Graph, blocks: dict[int, Block], rows: int, optimizer_slots: float) -> list[Kernel]:
     kernels, values = _grouped(graph), graph.values
     owner = {position: kernel for kernel in kernels for position in kernel.positions}
     weights = {
@@ -90,8 +90,8 @@ def kernels_of(graph: Graph, found: dict[int, Block], rows: int, optimizer_slots
             kernel.elements += sum(values[value].size for value in node.results) / rows
             storages = {values[value].storage for value in node.inputs}
             read |= storages & weights.keys()
-            for storage in () if node.backward else storages & found.keys():
-                if owner.get(found[storage].first, kernel).layer != kernel.layer:
+            for storage in () if node.backward else storages & blocks.keys():
+                if owner.get(blocks[storage].first, kernel).layer != kernel.layer:
                     passed.add(storage)
         kernel.parameters_read = sum(weights[storage][0] for storage in read)
         for size, trained in (weights[storage] for storage in read - counted):
@@ -99,7 +99,7 @@ def kernels_of(graph: Graph, found: dict[int, Block], rows: int, optimizer_slots
             kernel.weight_bytes += size * _MASTER_BYTES * (1 + trained)
             kernel.optimizer_bytes += size * _MASTER_BYTES * optimizer_slots * trained
         counted |= read
-    for storage, block in found.items():
+    for storage, block in blocks.items():
         if block.grows and (maker := owner.get(block.first)):
             saved = graph.nodes[block.last].backward and not graph.nodes[block.first].backward
             maker.activation_bytes += saved * block.bytes / rows

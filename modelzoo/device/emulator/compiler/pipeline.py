@@ -4,15 +4,17 @@ import math
 
 from modelzoo.device.emulator.compiler import placement
 from modelzoo.device.emulator.compiler.estimate import Demand, estimate
-from modelzoo.device.emulator.compiler.job import Job, Plan, in_bytes
 from modelzoo.device.emulator.compiler.kernels import Kernel
+from modelzoo.device.emulator.compiler.plan import Plan
+from modelzoo.device.emulator.compiler.target import Target
+from modelzoo.device.emulator.compiler.units import in_bytes
 from modelzoo.device.emulator.findings import Finding
 
 WORK_PER_CORE = 2048  # assumed: with less of a sample's work than this, a core would only wait for its neighbours
 VENDOR_PARAMETER_LIMIT = 10**9
 
 
-def _memory(kernels: list[Kernel], job: Job, recomputing: bool) -> list[float]:
+def _memory(kernels: list[Kernel], batch_size: int, target: Target, recomputing: bool) -> list[float]:
     """A layer holds its activations for each sample that has passed it and not yet come back.
 
     When `recomputing` it holds only what it passes on, and makes the rest again in the backward pass.
@@ -20,19 +22,19 @@ def _memory(kernels: list[Kernel], job: Job, recomputing: bool) -> list[float]:
     layers = {layer: index for index, layer in enumerate(dict.fromkeys(kernel.layer for kernel in kernels))}
     needs = []
     for kernel in kernels:
-        in_flight = min(job.rows, len(layers) - layers[kernel.layer])
+        in_flight = min(batch_size, len(layers) - layers[kernel.layer])
         waiting = kernel.passed_bytes if recomputing else kernel.activation_bytes
         activations = max(kernel.activation_bytes, kernel.largest_bytes) + (in_flight - 1) * waiting
         # Arithmetic reads a copy of its own, unless the kernel holds that weight already in float32.
-        copies = 2 * kernel.parameters_read if job.half else 4 * (kernel.parameters_read - kernel.parameters)
+        copies = 2 * kernel.parameters_read if target.mixed_dtype else 4 * (kernel.parameters_read - kernel.parameters)
         needs.append(kernel.weight_bytes + kernel.optimizer_bytes + copies + activations)
     return needs
 
 
-def plan_pipeline(plan: Plan, kernels: list[Kernel], job: Job) -> None:
-    system = job.system
+def plan_pipeline(plan: Plan, kernels: list[Kernel], batch_size: int, target: Target) -> None:
+    system = target.system
     for recomputing in (False, True):
-        needs = _memory(kernels, job, recomputing)
+        needs = _memory(kernels, batch_size, target, recomputing)
         work = [kernel.work + recomputing * kernel.forward_flops for kernel in kernels]
         least = [max(1, math.ceil(need / system.usable_core_bytes)) for need in needs]
         most = [math.ceil(one / WORK_PER_CORE) for one in work]
@@ -57,9 +59,11 @@ def plan_pipeline(plan: Plan, kernels: list[Kernel], job: Job) -> None:
         message = "This plan fits, but the vendor gives about a billion parameters as the limit of a pipeline."
         plan.findings.append(Finding("strategy", "warning", message, "Use --execution_strategy weight_streaming."))
 
-    copies = job.rows if job.multireplica else 1
+    copies = batch_size if target.multireplica else 1
     plan.replicas = placement.replicas(placed, system.fabric_width, system.fabric_height, copies)
-    seconds = [one / (part.cores * system.core_flops(bool(job.half))) for one, part in zip(work, placed, strict=True)]
+    seconds = [
+        one / (part.cores * system.core_flops(bool(target.mixed_dtype))) for one, part in zip(work, placed, strict=True)
+    ]
     for entry, part, need, stage in zip(plan.kernels, placed, needs, seconds, strict=True):
         entry |= {
             "rectangle": part._asdict(),
@@ -68,6 +72,6 @@ def plan_pipeline(plan: Plan, kernels: list[Kernel], job: Job) -> None:
             "load": stage / max(seconds),
         }
     plan.memory["cores_used"] = sum(part.cores for part in placed) * len(plan.replicas)
-    link = job.rows * plan.memory["sample_bytes"] / system.link_bytes_per_sec
-    demand = Demand(math.ceil(job.rows / len(plan.replicas)) * max(seconds), link, pipelined=True)
-    plan.estimate = estimate(demand, job.rows, kernels[seconds.index(max(seconds))].name)
+    link = batch_size * plan.memory["sample_bytes"] / system.link_bytes_per_sec
+    demand = Demand(math.ceil(batch_size / len(plan.replicas)) * max(seconds), link, pipelined=True)
+    plan.estimate = estimate(demand, batch_size, kernels[seconds.index(max(seconds))].name)

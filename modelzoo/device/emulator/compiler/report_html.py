@@ -4,9 +4,9 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from modelzoo.device.emulator.compiler.job import in_units
-from modelzoo.device.emulator.compiler.report_text import Report, facts, short_path, verdict
+from modelzoo.device.emulator.compiler.report_text import ReportFields, facts, short_path, verdict
 from modelzoo.device.emulator.compiler.systems import FIGURES
+from modelzoo.device.emulator.compiler.units import in_units
 
 _COLOURS = {
     "matmul": "#3b6fb6", "attention": "#e08a2e", "convolution": "#2a9d8f", "embedding": "#8e63b5", "norm": "#6aa84f",
@@ -20,7 +20,7 @@ _MEMORY = {
 }
 
 
-def page(report: Report) -> str:
+def page(report: ReportFields) -> str:
     summary = "".join(f"<dt>{escape(name)}</dt><dd>{escape(value)}</dd>" for name, value in facts(report).items())
     sections = {"Findings": "".join(map(_finding, report["findings"])) or "<p class=quiet>None.</p>"}
     if report.get("replicas"):
@@ -64,7 +64,7 @@ def _box(x: float, y: float, width: float, height: float, colour: str, tip: str)
     )
 
 
-def _floor_plan(report: Report) -> str:
+def _floor_plan(report: ReportFields) -> str:
     # The fabric is taller than wide, so it is drawn on its side.
     width, height = report["system"]["fabric_height"], report["system"]["fabric_width"]
     kinds = [kernel["kind"] if kernel["kind"] in _COLOURS else "other" for kernel in report["kernels"]]
@@ -83,7 +83,7 @@ def _floor_plan(report: Report) -> str:
     )
 
 
-def _timeline(report: Report) -> str:
+def _timeline(report: ReportFields) -> str:
     turns, available = report["schedule"], report["memory"]["available_bytes"]
     total = turns[-1]["start"] + turns[-1]["seconds"] or 1
     tallest = max(turn["wafer_bytes"] for turn in turns) or 1
@@ -117,7 +117,7 @@ def _table(heads: list[str], rows: list[list[str]]) -> str:
     return f"<div class=scroll><table><thead><tr>{''.join(f'<th>{head}' for head in heads)}<tbody>{''.join(lines)}</table></div>"
 
 
-def _memory(report: Report) -> str:
+def _memory(report: ReportFields) -> str:
     streams = report["execution_strategy"] != "pipeline"
     rows = report["micro_batch_size"] or -(-report["batch_size"] // report["num_csx"]) if streams else 1
     sizes = [
@@ -139,7 +139,7 @@ def _memory(report: Report) -> str:
     return _legend(list(_MEMORY.values()), note) + _table(["layer", *_MEMORY.values(), ""], table)
 
 
-def _kernels(report: Report) -> str:
+def _kernels(report: ReportFields) -> str:
     placed = bool(report["replicas"])
     heads = ["kernel", "kind", "ops", "FLOPs a sample", "parameters", *_MEMORY.values()] + ["cores", "busy"] * placed
     rows = [

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from modelzoo.device.emulator.compiler.job import in_units
+from modelzoo.device.emulator.compiler.units import in_units
 from modelzoo.errors import count
 
-Report = dict[str, Any]
+ReportFields = dict[str, Any]  # from `Report.to_dict`
 
 
 def short_path(file: str) -> str:
@@ -19,7 +19,7 @@ def rate(number: float) -> str:
     return f"{float(f'{number:.2g}'):,.10g}"
 
 
-def findings(report: Report, *severities: str) -> str:
+def findings(report: ReportFields, *severities: str) -> str:
     parts = []
     for finding in report["findings"]:
         if finding["severity"] in severities:
@@ -33,14 +33,14 @@ def findings(report: Report, *severities: str) -> str:
     return "\n\n".join(parts)
 
 
-def verdict(report: Report) -> str:
+def verdict(report: ReportFields) -> str:
     outcome = "does not compile" if not report["ok"] else "compiles" if report["stage"] == "compile" else "is valid"
     systems = f" x {report['num_csx']}" if report["num_csx"] > 1 else ""
     strategy = report["execution_strategy"].replace("_", " ")
     return f"{report['model']} {outcome} for {report['system']['name']}{systems} ({strategy}, {report['precision']})"
 
 
-def facts(report: Report) -> dict[str, str]:
+def facts(report: ReportFields) -> dict[str, str]:
     rows = {"model": f"{report['parameters']:,} parameters, {report['ops']:,} ops, a batch of {report['batch_size']:,}"}
     if memory := report.get("memory"):
         rows["arithmetic"] = (
@@ -71,7 +71,7 @@ def facts(report: Report) -> dict[str, str]:
     return rows
 
 
-def summary(report: Report, page: Path | None, brief: bool) -> str:
+def summary(report: ReportFields, page: Path | None, brief: bool) -> str:
     """Everything but the errors. A run that goes on to train gets the `brief` form."""
     rows = facts(report)
     head = verdict(report) + (", from the cache" if report.get("cached") else "")

@@ -1,15 +1,19 @@
 """Weight streaming: activations stay on the wafer, and the weights pass through it a kernel at a time."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from modelzoo.device.emulator.compiler.costs import Block, live_bytes
 from modelzoo.device.emulator.compiler.estimate import FITTED, Demand, estimate
-from modelzoo.device.emulator.compiler.job import Job, Plan, in_bytes, in_units
 from modelzoo.device.emulator.compiler.kernels import Kernel
+from modelzoo.device.emulator.compiler.plan import Plan
+from modelzoo.device.emulator.compiler.target import Target
+from modelzoo.device.emulator.compiler.units import in_bytes, in_units
 from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.graph import Graph, Source
+from modelzoo.device.emulator.program import Program
 
 
 @dataclass
@@ -28,32 +32,39 @@ class Occupancy:
         return int(np.clip(room.min(), 0, limit))
 
 
-def _occupancy(graph: Graph, found: dict[int, Block], kernels: list[Kernel], job: Job, offloading: bool) -> Occupancy:
-    live = list(found.values())
+def _occupancy(
+    program: Program, blocks: dict[int, Block], kernels: list[Kernel], target: Target, offloading: bool
+) -> Occupancy:
+    graph = program.graph
+    live = list(blocks.values())
     if offloading:  # only what the running op reads and writes
         live = [
-            Block(found[storage].bytes, position, position, found[storage].grows)
+            Block(blocks[storage].bytes, position, position, blocks[storage].grows)
             for kernel in kernels
             for position in kernel.positions
-            for storage in found.keys() & {graph.values[value].storage for value in graph.nodes[position].touched}
+            for storage in blocks.keys() & {graph.values[value].storage for value in graph.nodes[position].touched}
         ]
     fixed, growing = live_bytes(len(graph.nodes), live)
     weights = np.zeros_like(fixed)
     for kernel in kernels:
-        weights[kernel.positions] = kernel.parameters_read * (2 if job.half else 4)
-    return Occupancy(weights, fixed, growing / job.rows)
+        weights[kernel.positions] = kernel.parameters_read * (2 if target.mixed_dtype else 4)
+    return Occupancy(weights, fixed, growing / program.batch.size)
 
 
-def plan_streaming(plan: Plan, graph: Graph, found: dict[int, Block], kernels: list[Kernel], job: Job) -> None:
-    system, share = job.system, job.rows_per_system
-    wanted = min(share, job.micro_batch_size) if isinstance(job.micro_batch_size, int) else share
-    occupancy = _occupancy(graph, found, kernels, job, offloading=False)
+def plan_streaming(
+    plan: Plan, program: Program, blocks: dict[int, Block], kernels: list[Kernel], target: Target
+) -> None:
+    """Choose the largest micro-batch whose activations fit. If not even one row's do, let them wait off the wafer."""
+    graph, system = program.graph, target.system
+    share = math.ceil(program.batch.size / target.num_csx)  # the rows for each system
+    wanted = min(share, program.micro_batch_size) if isinstance(program.micro_batch_size, int) else share
+    occupancy = _occupancy(program, blocks, kernels, target, offloading=False)
     fitting, resident = occupancy.most_rows(system.memory_bytes, wanted), occupancy.at(1).max()
     offloading = not fitting and system.offloads_activations
     if offloading:
-        occupancy = _occupancy(graph, found, kernels, job, offloading=True)
+        occupancy = _occupancy(program, blocks, kernels, target, offloading=True)
         fitting = occupancy.most_rows(system.memory_bytes, wanted)
-    rows = share if job.micro_batch_size == "disable" else max(fitting, 1)
+    rows = share if program.micro_batch_size == "disable" else max(fitting, 1)
     needed, peak = float(occupancy.at(rows).max()), int(occupancy.at(rows).argmax())
     saved = sum(kernel.activation_bytes for kernel in kernels) if offloading else 0
     stored = sum(kernel.weight_bytes + kernel.optimizer_bytes for kernel in kernels)
@@ -70,8 +81,10 @@ def plan_streaming(plan: Plan, graph: Graph, found: dict[int, Block], kernels: l
     if needed > system.memory_bytes:
         message = f"With {rows:,} of the batch's rows on the wafer, the step needs {in_bytes(needed)} here; "
         message += f"{system.name} has {in_bytes(system.memory_bytes)}."
-        plan.findings.append(Finding.at(source, "does-not-fit", message, _what_would_fit(job, fitting, needed)))
-    elif isinstance(job.micro_batch_size, int) and rows < wanted:
+        plan.findings.append(
+            Finding.at(source, "does-not-fit", message, _what_would_fit(program, target, fitting, needed))
+        )
+    elif isinstance(program.micro_batch_size, int) and rows < wanted:
         message = f"A micro-batch of {wanted} needs {in_units(occupancy.at(wanted).max())}, so {rows} is used."
         plan.findings.append(Finding("micro-batch", "warning", message, f"Set micro_batch_size to auto or {rows}."))
     if offloading and needed <= system.memory_bytes:
@@ -84,21 +97,24 @@ def plan_streaming(plan: Plan, graph: Graph, found: dict[int, Block], kernels: l
         fix = f"A model {stored / system.weight_store_bytes:.1f} times smaller would fit. Adafactor keeps the least state."
         plan.findings.append(Finding("does-not-fit", "error", message, fix))
 
-    peak_flops = system.cores * system.core_flops(bool(job.half))
+    peak_flops = system.cores * system.core_flops(bool(target.mixed_dtype))
     training = graph.loss_scale is not None
     # The link is charged once a step: the published GPT-J rates are too high for weights sent for each micro-batch.
-    streamed = sum(kernel.parameters_read for kernel in kernels) * (2 if job.half else 4) * (3 if training else 1)
+    streamed = (
+        sum(kernel.parameters_read for kernel in kernels) * (2 if target.mixed_dtype else 4) * (3 if training else 1)
+    )
     link = (streamed + share * (plan.memory["sample_bytes"] + 2 * saved)) / system.link_bytes_per_sec
     demand = Demand(share * sum(kernel.work for kernel in kernels) / peak_flops, link, pipelined=False)
-    plan.estimate = estimate(demand, job.rows, max(kernels, key=lambda kernel: kernel.work).name)
+    plan.estimate = estimate(demand, program.batch.size, max(kernels, key=lambda kernel: kernel.work).name)
     plan.schedule = _schedule(graph, kernels, occupancy.at(rows), rows / (peak_flops * FITTED.efficiency))
 
 
-def _what_would_fit(job: Job, fitting: int, needed: float) -> str:
+def _what_would_fit(program: Program, target: Target, fitting: int, needed: float) -> str:
     if fitting:
-        return f"Set micro_batch_size to auto, or to {fitting} or less; or use --num_csx {-(-job.rows // fitting)}."
-    excess = needed / job.system.memory_bytes
-    if not job.half and excess <= 2:
+        systems = math.ceil(program.batch.size / fitting)
+        return f"Set micro_batch_size to auto, or to {fitting} or less; or use --num_csx {systems}."
+    excess = needed / target.system.memory_bytes
+    if not target.mixed_dtype and excess <= 2:
         return "It would fit in 16 bits: set model.mixed_precision to true."
     return (
         f"Make what this line works on {excess:.1f} times smaller: a shorter sequence, a smaller image, fewer channels."

@@ -31,8 +31,8 @@ class System:
     def memory_bytes(self) -> int:
         return self.cores * self.usable_core_bytes
 
-    def core_flops(self, half: bool) -> float:
-        return self.clock_hz * self.lanes * (2 if half else 1)
+    def core_flops(self, mixed_precision: bool) -> float:
+        return self.clock_hz * self.lanes * (2 if mixed_precision else 1)
 
 
 FIGURES = tuple(field.name for field in fields(System))[1:-1]

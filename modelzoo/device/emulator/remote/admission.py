@@ -1,15 +1,18 @@
 """Checking a graph that came over the network, before any of it runs."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from modelzoo.device.emulator.arguments import torch_name
 from modelzoo.device.emulator.compiler.checks import check
-from modelzoo.device.emulator.compiler.costs import blocks, live_bytes
+from modelzoo.device.emulator.compiler.costs import live_bytes, memory_blocks
 from modelzoo.device.emulator.graph import BYTES, Graph, Value
 from modelzoo.device.emulator.ops import kind_of
 from modelzoo.device.emulator.remote.wire import Refused
 from modelzoo.device.emulator.runtime.executor import Executor
+from modelzoo.device.torch_internals import tree_leaves
 
 MAX_NODES = 200_000  # a 175B GPT-3 has a twentieth of it
 
@@ -26,7 +29,8 @@ def admit(text: str, pipelined: bool, memory_bytes: int) -> Graph:
     for finding in check(graph, pipelined):
         if finding.severity == "error":
             raise Refused(f"The graph does not compile: {finding.message}")
-    needed = sum(live_bytes(len(graph.nodes), list(blocks(graph, 1, half=False).values()))).max()  # type: ignore[union-attr]
+    blocks = memory_blocks(graph, batch_storages=(), mixed_precision=False)
+    needed = live_bytes(len(graph.nodes), list(blocks.values()))[0].max()
     if needed > memory_bytes:
         raise Refused(
             f"The step needs {needed:,.0f} bytes of the server's memory, which has {memory_bytes:,}. Set micro_batch_size."
@@ -46,9 +50,9 @@ class _ShapeChecker:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
 
-    def call(self, index: int, op: torch._ops.OpOverload, args: list[object], kwargs: dict[str, object]) -> object:
+    def call(self, index: int, op: Callable[..., object], args: list[object], kwargs: dict[str, object]) -> object:
         result, node = op(*args, **kwargs), self.graph.nodes[index]
-        for tensor, output in zip(torch.utils._pytree.tree_leaves(result), node.outputs, strict=True):
+        for tensor, output in zip(tree_leaves(result), node.outputs, strict=True):
             # BatchNorm keeps other statistics on the meta device than on a CPU.
             if (
                 output is not None

@@ -5,7 +5,6 @@ import queue
 import re
 import threading
 from pathlib import Path
-from typing import Any
 
 from modelzoo.device.emulator.compiler.systems import System
 from modelzoo.device.emulator.remote import wire
@@ -25,18 +24,22 @@ def with_port(address: str) -> str:
 
 
 class Connection:
+    """One stream of requests and answers. `system` is the one that the server emulates."""
+
     def __init__(self, address: str) -> None:
-        self.address, self.grpc = with_port(address), wire.load_grpc()
+        self.address = with_port(address)
         target = f"dns:///{self.address}"  # or a host named `unix` would be taken for a scheme
-        if authority := os.environ.get(CA_VARIABLE):
-            if not Path(authority).is_file():
-                raise InputError(
-                    f"{CA_VARIABLE} names {authority}, which is no file. Point it at the server's certificate."
-                )
-            credentials = self.grpc.ssl_channel_credentials(Path(authority).read_bytes())
-            self._channel = self.grpc.secure_channel(target, credentials, wire.OPTIONS)
-        else:
-            self._channel = self.grpc.insecure_channel(target, wire.OPTIONS)
+        authority = os.environ.get(CA_VARIABLE)
+        if authority and not Path(authority).is_file():
+            raise InputError(
+                f"{CA_VARIABLE} names {authority}, which is no file. Point it at the server's certificate."
+            )
+        with wire.loading_grpc() as self.grpc:
+            if authority:
+                credentials = self.grpc.ssl_channel_credentials(Path(authority).read_bytes())
+                self._channel = self.grpc.secure_channel(target, credentials, wire.OPTIONS)
+            else:
+                self._channel = self.grpc.insecure_channel(target, wire.OPTIONS)
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         token = os.environ.get(wire.TOKEN_VARIABLE)
         call = self._channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")
@@ -54,7 +57,7 @@ class Connection:
         self._greeted = True
         self.system = System(**hello["system"] | {"assumed": tuple(hello["system"]["assumed"])})
 
-    def ask(self, request: str, **arguments: Any) -> dict[str, Any]:
+    def ask(self, request: str, **arguments: object) -> wire.Message:
         if self._awaiting:
             raise RunError(f"The connection to {self.address} was interrupted.")
         try:
@@ -64,7 +67,7 @@ class Connection:
             raise RunError(str(error)) from error
         return self.next_answer()
 
-    def next_answer(self) -> dict[str, Any]:
+    def next_answer(self) -> wire.Message:
         self._awaiting = True
         try:
             answer = wire.receive(self._answers)
@@ -81,7 +84,7 @@ class Connection:
         self._awaiting = False
         return answer
 
-    def _lost(self, error: Any) -> RunError:
+    def _lost(self, error: Exception | None) -> RunError:
         if self._greeted:
             return RunError(
                 f"The connection to the device at {self.address} was lost. Once `modelzoo serve` runs there again, the "

@@ -16,11 +16,17 @@ from torch.optim import Optimizer
 from modelzoo.console import log
 from modelzoo.device.emulator.compiler.systems import System
 from modelzoo.device.emulator.remote import wire
-from modelzoo.device.emulator.remote.job import Job
+from modelzoo.device.emulator.remote.session import ClientSession
 from modelzoo.device.store import DiskStore, Store
 from modelzoo.errors import InputError, ModelZooError
 
 MAX_CLIENTS = 32  # running and waiting
+
+
+def torch_optimizers() -> list[type[Optimizer]]:
+    """The classes of `torch.optim`, apart from the one that needs a closure."""
+    classes = (getattr(torch.optim, name) for name in torch.optim.__all__ if name not in ("LBFGS", "Optimizer"))
+    return [kind for kind in classes if isinstance(kind, type) and issubclass(kind, Optimizer)]
 
 
 def is_loopback(host: str) -> bool:
@@ -32,6 +38,8 @@ def is_loopback(host: str) -> bool:
 
 @dataclass
 class Server:
+    """An emulated system behind a socket. It runs only graphs of known ops, and the optimizers that it is given."""
+
     system: System
     optimizers: list[type[Optimizer]]  # the only ones that a job may name
     device: torch.device
@@ -45,13 +53,13 @@ class Server:
             raise InputError(
                 f"Other machines could reach {host}, so it needs a token. Set {wire.TOKEN_VARIABLE} on both sides."
             )
-        grpc = wire.load_grpc()
-        handler = grpc.method_handlers_generic_handler(
-            wire.SERVICE, {wire.METHOD: grpc.stream_stream_rpc_method_handler(self._serve)}
-        )
-        self._grpc = grpc.server(
-            ThreadPoolExecutor(MAX_CLIENTS), [handler], options=wire.OPTIONS, maximum_concurrent_rpcs=MAX_CLIENTS
-        )
+        with wire.loading_grpc() as grpc:
+            method = grpc.stream_stream_rpc_method_handler(self._serve)
+            handler = grpc.method_handlers_generic_handler(wire.SERVICE, {wire.METHOD: method})
+            self._grpc = grpc.server(
+                ThreadPoolExecutor(MAX_CLIENTS), [handler], options=wire.OPTIONS, maximum_concurrent_rpcs=MAX_CLIENTS
+            )
+        self._client_gone = grpc.RpcError
         address = f"[{host}]:{port}" if ":" in host and "[" not in host else f"{host}:{port}"
         try:
             port = (
@@ -75,7 +83,7 @@ class Server:
         try:
             for answer in self._converse(stream, context):
                 yield from wire.frames(answer)
-        except wire.load_grpc().RpcError:
+        except self._client_gone:
             log.info("%s has gone.", context.peer())
         except Exception as error:  # whatever a client sends, the server goes on
             reason = (
@@ -106,11 +114,11 @@ class Server:
                     return
         try:
             with closing(DiskStore(self.weight_store) if self.weight_store else Store()) as store:
-                job = Job(self.optimizers, store, self.device, **opening)
+                session = ClientSession(self.optimizers, store, self.device, **opening)
                 log.info("A job from %s has the device.", context.peer())
                 yield {}
                 while (message := wire.receive(stream)) is not None:
-                    yield job.answer(message)
+                    yield session.answer(message)
         finally:
             self._busy.release()
             log.info("The device is free.")

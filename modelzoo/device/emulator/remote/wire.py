@@ -7,6 +7,7 @@ import json
 import os
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"MZWS"
 SERVICE, METHOD = "modelzoo.Wafer", "Job"
 DEFAULT_PORT = 9000
@@ -43,16 +44,30 @@ class Refused(ValueError):
     """A message that is not acted on. The text goes back to its sender."""
 
 
-def load_grpc() -> ModuleType:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # loader workers fork, and never use it
-    import grpc
-
-    return grpc
+Message = dict[str, Any]  # JSON, with tensors anywhere in it
 
 
-def frames(message: dict[str, Any]) -> Iterator[bytes]:
-    """The message is JSON with tensors anywhere in it."""
+def class_name(kind: type) -> str:
+    """How a client names an optimizer to the server."""
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+@contextmanager
+def loading_grpc() -> Iterator[ModuleType]:
+    """Make the channel or the server inside. gRPC reads its settings from the environment only as it starts."""
+    wanted = {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0"}  # loader workers fork, and never use it
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        import grpc
+
+        yield grpc
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def frames(message: Message) -> Iterator[bytes]:
     tensors: dict[str, Tensor] = {}
 
     def refer(item: Any) -> Any:
@@ -74,7 +89,7 @@ def frames(message: dict[str, Any]) -> Iterator[bytes]:
         yield from (part[start : start + FRAME_BYTES] for start in range(0, len(part), FRAME_BYTES))
 
 
-def receive(stream: Iterator[bytes]) -> dict[str, Any] | None:
+def receive(stream: Iterator[bytes]) -> Message | None:
     """The next message, or None if the peer has finished."""
     if (first := next(stream, None)) is None:
         return None

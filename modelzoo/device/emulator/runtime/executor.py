@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from modelzoo.device.emulator import random_state  # noqa: F401 (registers its ops)
 from modelzoo.device.emulator.arguments import decode
 from modelzoo.device.emulator.graph import Graph, Node, references
 from modelzoo.device.emulator.ops import kind_of
 from modelzoo.device.emulator.runtime.rounding import Rounding
-from modelzoo.device.emulator.tracing import hooks  # noqa: F401 (registers the random-state ops)
+from modelzoo.device.torch_internals import tree_leaves, tree_map_only
 
 
 class _Instruction(NamedTuple):
@@ -34,6 +34,8 @@ def resolve(op: str) -> Any:
 
 
 class Executor:
+    """A graph made ready to run: its arguments decoded, and the last use of each value found."""
+
     def __init__(self, graph: Graph, device: torch.device | None = None) -> None:
         self.graph, values = graph, graph.values
         self.device = device or torch.device("cpu")

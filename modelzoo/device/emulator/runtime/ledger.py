@@ -27,18 +27,18 @@ class Tally:
         for name, value in vars(other).items():
             setattr(self, name, (max if name.startswith("largest") else sum)((getattr(self, name), value)))
 
-    def shares(self, half: str) -> dict[str, float | None]:
+    def shares(self, mixed_dtype: str) -> dict[str, float | None]:
         return {
             "overflowed": self.overflowed / max(1, self.values),
             "flushed": self.flushed / self.examined if self.examined else None,
             "largest": self.largest,
-            "headroom_bits": math.log2(FORMATS[half].largest / self.largest) if self.largest else None,
+            "headroom_bits": math.log2(FORMATS[mixed_dtype].largest / self.largest) if self.largest else None,
         }
 
 
 class Ledger:
-    def __init__(self, half: str | None) -> None:
-        self.half, self.loss_scale, self.counts_flushes = half, 1.0, True
+    def __init__(self, mixed_dtype: str | None) -> None:
+        self.mixed_dtype, self.loss_scale, self.counts_flushes = mixed_dtype, 1.0, True
         self.first_fault: dict[str, Any] | None = None
         self.open_fault: dict[str, Any] | None = None  # the first since the last run without one
         self.fault_in_step = False
@@ -71,7 +71,7 @@ class Ledger:
         recent, self._recent, scalars = self._recent, {}, {}
         for (layer, part), tally in recent.items():
             self._earlier.setdefault((layer, part), Tally()).add(tally)
-            for name, value in tally.shares(str(self.half)).items():
+            for name, value in tally.shares(str(self.mixed_dtype)).items():
                 if value is not None and name != "largest":
                     scalars[f"numerics_{name}/{layer}/{part}"] = value
         return scalars
@@ -79,11 +79,11 @@ class Ledger:
     def report(self) -> dict[str, Any]:
         self.statistics()
         layers = [
-            {"layer": layer, "part": part, **tally.shares(str(self.half))}
+            {"layer": layer, "part": part, **tally.shares(str(self.mixed_dtype))}
             for (layer, part), tally in self._earlier.items()
         ]
         return {
-            "format": self.half or "float32",
+            "format": self.mixed_dtype or "float32",
             "loss_scale": self.loss_scale,
             "graph_runs": self._runs,
             "faulty_graph_runs": self._faulty_runs,
@@ -94,9 +94,9 @@ class Ledger:
         }
 
     def _suggestion(self) -> str:
-        if not self.half:
+        if not self.mixed_dtype:
             return "Lower the learning rate, guard that op's input, or look for NaN in the data."
-        ceiling = FORMATS[self.half].largest
+        ceiling = FORMATS[self.mixed_dtype].largest
         backward = {layer: tally for (layer, part), tally in self._earlier.items() if part == "backward"}
         forward = max((tally.largest for (_, part), tally in self._earlier.items() if part != "backward"), default=0)
         gradient = max((tally.largest_unscaled for tally in backward.values()), default=0)
@@ -112,11 +112,11 @@ class Ledger:
         if fault:
             return f"Gradients overflow: set optimizer.loss_scaling_factor to dynamic, or to {scale:.10g}."
         flushed = max((tally.flushed / max(1, tally.examined) for tally in backward.values()), default=0)
-        if flushed > WORRYING_FLUSH_SHARE and scale > self.loss_scale and self.half != "bfloat16":
+        if flushed > WORRYING_FLUSH_SHARE and scale > self.loss_scale and self.mixed_dtype != "bfloat16":
             return f"Up to {flushed:.0%} of a layer's gradients flush to zero: set optimizer.loss_scaling_factor to {scale:.10g}."
         if self.first_fault:
             return f"Gradients overflowed at times. A loss scale of {scale:.10g} would have held them all."
-        return f"{self.half} holds this model at this loss scale."
+        return f"{self.mixed_dtype} holds this model at this loss scale."
 
 
 def describe_fault(fault: dict[str, Any]) -> str:

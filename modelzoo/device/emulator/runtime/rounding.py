@@ -11,21 +11,22 @@ from modelzoo.device.emulator.compiler.kernels import layer_of
 from modelzoo.device.emulator.graph import Graph, Node
 from modelzoo.device.emulator.ops import kind_of
 from modelzoo.device.emulator.runtime.ledger import Ledger
-from modelzoo.device.emulator.runtime.policy import FUSED_LOSS, narrow_softmax, rules
+from modelzoo.device.emulator.runtime.policy import FUSED_LOSS, rules, softmax_in_16_bits
 from modelzoo.device.kernels.cross_entropy import narrow_linear_cross_entropy_step
-from modelzoo.device.kernels.registry import narrowing
+from modelzoo.device.kernels.registry import rounding_inside
 from modelzoo.device.numerics import FORMATS, chunks, round_in_place, round_to
+from modelzoo.device.torch_internals import tree_leaves
 
 # Masks are written as -1e9 or float32's least value; a 16-bit model would use its own least value.
 _MASKING_OPS, _MASK_BELOW = ("add", "masked_fill", "where"), -1e8
 
 
 class Rounding:
-    """With `half` None it rounds nothing, and only looks for the first inf or NaN."""
+    """With `mixed_dtype` None it rounds nothing, and only looks for the first inf or NaN."""
 
-    def __init__(self, graph: Graph, half: str | None, level: int, ledger: Ledger) -> None:
-        self.graph, self.half, self.level, self.ledger = graph, half, level, ledger
-        self.rules = rules(graph, half, level)
+    def __init__(self, graph: Graph, mixed_dtype: str | None, level: int, ledger: Ledger) -> None:
+        self.graph, self.mixed_dtype, self.level, self.ledger = graph, mixed_dtype, level, ledger
+        self.rules = rules(graph, mixed_dtype, level)
         self.layers = [layer_of(node.source.module) for node in graph.nodes]
         self.weights = {graph.values[value].storage for value in graph.parameters.values()}
         self.makers = {
@@ -45,12 +46,12 @@ class Rounding:
             copy = args[position].clone()
             self.hold(copy, maker, "weights" if storage in self.weights else None)
             args[position] = args[position].copy_(copy) if position == 0 and node.name.endswith("_") else copy
-        if self.half and node.name == FUSED_LOSS:
+        if self.mixed_dtype and node.name == FUSED_LOSS:
             result = narrow_linear_cross_entropy_step(
                 lambda x, part: self.hold(x, index, part), self.ledger.loss_scale, *args
             )
-        elif self.half and node.name.startswith("attention"):
-            with narrowing(lambda tensor, what: self._hold_in_attention(tensor, what, index)):
+        elif self.mixed_dtype and node.name.startswith("attention"):
+            with rounding_inside(lambda tensor, what: self._hold_in_attention(tensor, what, index)):
                 result = op(*args, **kwargs)
         else:
             result = op(*args, **kwargs)
@@ -63,13 +64,13 @@ class Rounding:
         return result
 
     def _hold_in_attention(self, tensor: Tensor, what: str, index: int) -> None:
-        if what != "scores" or narrow_softmax(self.half, self.level):
+        if what != "scores" or softmax_in_16_bits(self.mixed_dtype, self.level):
             self.hold(tensor, index, "forward" if what in ("scores", "weights") else "backward")
 
     def hold(self, tensor: Tensor, index: int, part: str | None = None) -> None:
         """Round in place, since a copy would part the tensor from its views."""
-        assert self.half is not None
-        node, ledger, largest = self.graph.nodes[index], self.ledger, FORMATS[self.half].largest
+        assert self.mixed_dtype is not None
+        node, ledger, largest = self.graph.nodes[index], self.ledger, FORMATS[self.mixed_dtype].largest
         part = part or ("backward" if node.backward else "forward")
         tally, scale = ledger.tally(self.layers[index], part), ledger.loss_scale if part == "backward" else 1.0
         self._saw_non_finite = False
@@ -77,13 +78,13 @@ class Rounding:
             low, high = map(float, chunk.aminmax())
             peak, nonzero = max(-low, high), int(chunk.count_nonzero()) if ledger.counts_flushes else 0
             if peak <= largest:
-                round_in_place(chunk, self.half)
+                round_in_place(chunk, self.mixed_dtype)
             else:
                 self._saw_non_finite = True
                 peak, overflowed = self._round_with_overflow(chunk, node)
                 tally.overflowed += overflowed
                 if overflowed:
-                    ledger.blame(node, part, f"overflowed {self.half} with {peak:,.6g}", peak / scale)
+                    ledger.blame(node, part, f"overflowed {self.mixed_dtype} with {peak:,.6g}", peak / scale)
             tally.values += chunk.numel()
             tally.largest, tally.largest_unscaled = max(tally.largest, peak), max(tally.largest_unscaled, peak / scale)
             if nonzero:
@@ -91,11 +92,11 @@ class Rounding:
                 tally.flushed += nonzero - int(chunk.count_nonzero())
 
     def _round_with_overflow(self, chunk: Tensor, node: Node) -> tuple[float, int]:
-        assert self.half is not None
+        assert self.mixed_dtype is not None
         finite = chunk.isfinite()
         masks = finite & (chunk <= _MASK_BELOW) & (node.name.removesuffix("_") in _MASKING_OPS and not node.backward)
         peak = float(torch.where(finite & ~masks, chunk.abs(), 0).max())
-        chunk.copy_(round_to(chunk, self.half)).masked_fill_(masks, -FORMATS[self.half].largest)
+        chunk.copy_(round_to(chunk, self.mixed_dtype)).masked_fill_(masks, -FORMATS[self.mixed_dtype].largest)
         return peak, int((finite & chunk.isinf()).sum())
 
     def _blame_if_new(self, result: Tensor, node: Node, args: list[Any], only_if_seen: bool = False) -> None:
@@ -105,7 +106,7 @@ class Rounding:
         if all(map(math.isfinite, map(float, result.aminmax()))):
             return
         part = "backward" if node.backward else "forward"
-        given = [leaf for leaf in torch.utils._pytree.tree_leaves(args) if isinstance(leaf, Tensor | float)]
+        given = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor | float)]
         moves = kind_of(node) == "copy" or node.name == "masked_fill_"  # in place, these only pass an inf on
         if result.isnan().any():
             inherited = any(torch.as_tensor(leaf).isnan().any() for leaf in given if leaf is not result)

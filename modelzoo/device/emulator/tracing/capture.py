@@ -3,7 +3,6 @@
 A model on the meta device captures as well as a real one, so compiling needs no memory for weights.
 """
 
-import logging
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -11,96 +10,109 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
-from modelzoo.device.base import Step
+from modelzoo.device import torch_internals
 from modelzoo.device.emulator.arguments import NotPlainData
 from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.graph import Graph, Source
+from modelzoo.device.emulator.program import Program, mark_batch_axis
+from modelzoo.device.emulator.slots import tensor_slots
 from modelzoo.device.emulator.tracing import frozen
 from modelzoo.device.emulator.tracing.hooks import tracing
 from modelzoo.device.emulator.tracing.recorder import Recorder, is_users
-from modelzoo.device.host import HostCall, deferred_host_calls
+from modelzoo.device.emulator.tracing.unused import without_gradient
+from modelzoo.device.host import HostCall, Inputs, Step, deferred_host_calls
+from modelzoo.device.torch_internals import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
-Slots = dict[str, tuple[dict[str, Any], str]]  # a tensor's name, and the mapping and key that hold it
 
+@dataclass(frozen=True, kw_only=True)
+class CapturedProgram(Program):
+    """A program from PyTorch, with what stays on the host: the form of its results, and tensors that no module holds."""
 
-@dataclass
-class Capture:
-    """A graph, and what stays on the host: the form of the step's results, and tensors that no module holds."""
-
-    graph: Graph
-    findings: list[Finding]
     constants: dict[str, Tensor]
-    leaves: list[Any] = field(default_factory=list)  # of (result, host calls); `Tensor` marks a graph output
-    nesting: TreeSpec | None = None
-    other_arms: Graph | None = None  # where the step branches on a tensor: the graph of the other guess
+    leaves: list[object]  # of (result, host calls); the class `Tensor` marks a graph output
+    nesting: TreeSpec | None
 
     def unpack(self, outputs: list[Tensor]) -> tuple[Any, list[HostCall]]:
+        """The step's result and its host calls, from the outputs of one run of the graph."""
         assert self.nesting is not None
         remaining = iter(outputs)
         return tree_unflatten([next(remaining) if leaf is Tensor else leaf for leaf in self.leaves], self.nesting)
 
 
-def tensor_slots(model: nn.Module) -> Slots:
-    """Parameters, buffers and plain tensor attributes."""
-    return {
-        f"{path}.{key}".lstrip("."): (holder, key)
-        for path, module in model.named_modules()
-        for holder in (module._parameters, module._buffers, vars(module))
-        for key, tensor in holder.items()
-        if isinstance(tensor, Tensor)
-    }
+@dataclass
+class _Trace:
+    """One pass through the step."""
+
+    recorder: Recorder
+    leaves: list[object] = field(default_factory=list)
+    nesting: TreeSpec | None = None
+    changed: dict[frozen.Place, float] = field(default_factory=dict)  # the Python numbers that the step set
 
 
-def capture(model: nn.Module, step: Step, inputs: tuple[Any, ...], backward: bool) -> Capture:
-    """Trace `step(model, *inputs)`, leaving the model as it was. A step that is not static is traced again, to say where."""
+def capture(
+    model: nn.Module, step: Step, inputs: Inputs, backward: bool, batch_size: int | None = None
+) -> CapturedProgram:
+    """Record `step(model, *inputs)`, and with `backward` the gradients of its result, leaving the model as it was.
+
+    The model's tensors and the inputs are swapped for fakes, and each op that reaches torch's dispatcher becomes a node.
+    Where the step asks for a tensor's value, that is a finding, and a guess lets the trace go on to find more.
+
+    A step that guessed, changed a Python number or drew a random one is not static. It is traced a second time, with
+    the opposite guess so as to reach the other arm of each branch, and with those numbers watched so as to name the
+    lines that use them. `batch_size` is by default the length of the first input.
+    """
     with frozen.host_randomness_kept() as drew:
-        result, recorder, changed = _trace(model, step, inputs, backward)
-        if recorder.guessed or changed or drew():  # the other guess reaches the other arm of each branch
-            again, _, _ = _trace(model, step, inputs, backward, guess=True, watch=changed, watch_draws=drew())
-            result.findings += again.findings
-            result.other_arms = again.graph if recorder.guessed else None
-            if again.graph.loss_scale is not None:  # a parameter that either arm trains does get a gradient
-                result.graph.gradients |= dict.fromkeys(again.graph.gradients.keys() - result.graph.gradients, -1)
-            result.findings += _used_unseen(model, step, inputs, backward, changed, result)
-    return result
+        first = _trace(model, step, inputs, backward)
+        graph, findings = first.recorder.graph, first.recorder.findings
+        trained = set(graph.gradients)
+        other_arms = None
+        if first.recorder.guessed or first.changed or drew():
+            second = _trace(model, step, inputs, backward, guess=True, watch=first.changed, watch_draws=drew()).recorder
+            findings += second.findings
+            trained |= second.graph.gradients.keys()
+            other_arms = second.graph if first.recorder.guessed else None
+        if first.changed and not findings:
+            findings += _used_unseen(model, step, inputs, backward, first)
+    if graph.loss_scale is not None:
+        findings += without_gradient(model, trained)
+    return CapturedProgram(
+        graph,
+        mark_batch_axis(graph, batch_size),
+        findings,
+        other_arms,
+        constants=first.recorder.constants,
+        leaves=first.leaves,
+        nesting=first.nesting,
+    )
 
 
-def _used_unseen(
-    model: nn.Module,
-    step: Step,
-    inputs: tuple[Any, ...],
-    backward: bool,
-    changed: dict[frozen.Place, Any],
-    first: Capture,
-) -> list[Finding]:
+def _used_unseen(model: nn.Module, step: Step, inputs: Inputs, backward: bool, first: _Trace) -> list[Finding]:
     """A counter that passed through `math` escapes the watch, but then the next step's graph differs."""
-    if not changed or first.findings:
-        return []
-    second, _, _ = _trace(model, step, inputs, backward, preset=changed)
-    different = (ours for ours, theirs in zip(first.graph.nodes, second.graph.nodes, strict=False) if ours != theirs)
-    node = next(different, None)
-    return [frozen.frozen_finding(node.source, next(iter(changed)))] if node else []
+    following = _trace(model, step, inputs, backward, preset=first.changed)
+    for ours, theirs in zip(first.recorder.graph.nodes, following.recorder.graph.nodes, strict=False):
+        if ours != theirs:
+            return [frozen.frozen_finding(ours.source, next(iter(first.changed)))]
+    return []
 
 
 def _trace(
     model: nn.Module,
     step: Step,
-    inputs: tuple[Any, ...],
+    inputs: Inputs,
     backward: bool,
     guess: bool = False,
-    watch: dict[frozen.Place, Any] | None = None,
+    watch: dict[frozen.Place, float] | None = None,
     watch_draws: bool = False,
-    preset: dict[frozen.Place, Any] | None = None,
-) -> tuple[Capture, Recorder, dict[frozen.Place, Any]]:
+    preset: dict[frozen.Place, float] | None = None,
+) -> _Trace:
+    """Uses of the numbers in `watch` are reported. Those in `preset` start at the given values."""
     recorder = Recorder(guess)
     graph = recorder.graph
-    result = Capture(graph, recorder.findings, recorder.constants)
+    result = _Trace(recorder)
     before = frozen.python_values(model)
 
     def report_use(place: frozen.Place) -> None:
@@ -108,8 +120,7 @@ def _trace(
 
     with ExitStack() as stack:
         stack.enter_context(_restoring(model))
-        # Fake tensors log each error before raising it.
-        stack.enter_context(mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True))
+        stack.enter_context(torch_internals.quiet_fake_tensors())
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "Converting a tensor with requires_grad")  # it is a finding already
         stand_ins = _swap_in_fakes(model, recorder)
@@ -143,7 +154,8 @@ def _trace(
             used = {*graph.outputs, *graph.rebound.values(), *(value for node in graph.nodes for value in node.inputs)}
             graph.state = {name: value for name, value in graph.state.items() if value in used}
         after = {} if watch else frozen.python_values(model)
-    return result, recorder, {place: value for place, value in after.items() if before.get(place, value) != value}
+    result.changed = {place: value for place, value in after.items() if before.get(place, value) != value}
+    return result
 
 
 def _maker(graph: Graph, name: str) -> Source:
@@ -178,7 +190,7 @@ def _swap_in_fakes(model: nn.Module, recorder: Recorder) -> dict[str, Tensor]:
 
 def _differentiate(loss: Tensor, weights: dict[str, Tensor], recorder: Recorder) -> None:
     recorder.backward = True
-    with torch.utils._python_dispatch._disable_current_modes():
+    with torch_internals.disable_dispatch_modes():
         scale = recorder.stand_in(torch.ones((), dtype=loss.dtype))
     recorder.graph.loss_scale = recorder.value_of(scale)
     # `backward`, not `autograd.grad`, which reentrant activation checkpointing refuses.
@@ -189,8 +201,7 @@ def _differentiate(loss: Tensor, weights: dict[str, Tensor], recorder: Recorder)
 
 
 def _about_tracing(error: Exception) -> bool:
-    from_fakes = type(error).__module__.startswith("torch._subclasses") or "FakeTensor" in str(error)
-    return from_fakes or isinstance(error, NotPlainData | NotImplementedError)
+    return torch_internals.is_fake_tensor_error(error) or isinstance(error, NotPlainData | NotImplementedError)
 
 
 def _failure(error: Exception) -> Finding:

@@ -4,32 +4,17 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
+from modelzoo.device import torch_internals
+from modelzoo.device.emulator.random_state import get_random_state, set_random_state
 from modelzoo.device.emulator.tracing.recorder import HOST_READ_FIX, Recorder
 from modelzoo.device.kernels.attention import FusedAttention
-from modelzoo.device.kernels.registry import kernel
-
-_STATE_BYTES = len(torch.get_rng_state())
-
-
-# Activation checkpointing rewinds the generator. Left out of the graph, that gives silently wrong gradients.
-@kernel(lambda anchor: anchor.new_empty(_STATE_BYTES, dtype=torch.uint8))
-def get_random_state(anchor: Tensor) -> Tensor:
-    return torch.default_generator.get_state()
-
-
-@kernel(lambda state: state.new_empty(0))
-def set_random_state(state: Tensor) -> Tensor:
-    torch.default_generator.set_state(state.cpu())
-    return state.new_empty(0)
+from modelzoo.device.torch_internals import FakeTensor, tree_map_only
 
 
 def _attention(
@@ -62,10 +47,6 @@ def _attention(
 
 def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return torch.native_dropout(x, p, train)[0] if train and p else x
-
-
-def _causal_if_stated(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
-    return bool(is_causal)
 
 
 class _HostReads(TorchFunctionMode):
@@ -113,15 +94,14 @@ def tracing(recorder: Recorder, model: nn.Module) -> Iterator[None]:
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
         stack.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))
         # Attention and dropout stay single nodes, however torch would decompose them on this host.
-        library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        library = stack.enter_context(torch_internals.temporary_aten_kernels())
         library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
         library.impl("dropout", _dropout, "AutogradCPU")
-        stack.enter_context(mock.patch("torch.backends.mha._is_fastpath_enabled", False))
-        # torch reads a mask only to learn whether it may skip it, and applying it gives the same result.
-        stack.enter_context(mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", _causal_if_stated))
-        stack.enter_context(mock.patch("torch.get_rng_state", lambda: get_random_state(torch.empty(0))))
-        stack.enter_context(mock.patch("torch.set_rng_state", set_random_state))
-        stack.enter_context(mock.patch.object(FakeTensor, "tolist", lambda tensor: reads.read(tensor, "tolist")))
+        stack.enter_context(torch_internals.static_transformer_layers())
+        stack.enter_context(
+            torch_internals.replaced_random_state(lambda: get_random_state(torch.empty(0)), set_random_state)
+        )
+        stack.enter_context(torch_internals.replaced_fake_tolist(lambda tensor: reads.read(tensor, "tolist")))
         for mode in (recorder.fake_mode, recorder, reads):
             stack.enter_context(mode)
         yield

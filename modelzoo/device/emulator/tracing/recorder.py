@@ -11,14 +11,22 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
-from torch._subclasses import fake_tensor as fake
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import modelzoo
+from modelzoo.device import torch_internals
 from modelzoo.device.emulator.arguments import encode, torch_name
 from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.graph import Graph, Node, Source, Value
+from modelzoo.device.torch_internals import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    disable_dispatch_modes,
+    tree_leaves,
+    tree_map_only,
+)
 
 aten = torch.ops.aten
 
@@ -52,7 +60,7 @@ class Recorder(TorchDispatchMode):
         self.modules: list[str] = []  # the modules being run, outermost first
         self.backward = False
         self.guessed: Counter[Source] = Counter()
-        self.fake_mode = fake.FakeTensorMode(allow_non_fake_inputs=True)
+        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
         self._guess = guess
         self._values: dict[int, int] = {}
         self._storages: dict[int, int] = {}
@@ -62,7 +70,7 @@ class Recorder(TorchDispatchMode):
         self._outside = sys._getframe(1)
 
     def add(self, tensor: Tensor) -> int:
-        storage = self._storages.setdefault(tensor.untyped_storage()._cdata, len(self._storages))
+        storage = self._storages.setdefault(torch_internals.storage_id(tensor), len(self._storages))
         self.graph.values.append(Value(tuple(tensor.shape), torch_name(tensor.dtype), tensor.stride(), storage))
         self._alive.append(tensor)
         self._values[id(tensor)] = len(self.graph.values) - 1
@@ -74,7 +82,7 @@ class Recorder(TorchDispatchMode):
     def stand_in(self, tensor: Tensor) -> Tensor:
         """A fake CPU tensor for a real or meta one. Meta tensors themselves would take other paths through torch."""
         if id(tensor) not in self._stand_ins:
-            with torch.utils._python_dispatch._disable_current_modes(), self.fake_mode:
+            with disable_dispatch_modes(), self.fake_mode:
                 made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
                 if isinstance(tensor, torch.nn.Parameter):
                     made = torch.nn.Parameter(made, tensor.requires_grad)
@@ -88,7 +96,7 @@ class Recorder(TorchDispatchMode):
 
     def as_fake(self, tensor: Tensor) -> Tensor:
         """A real tensor that the step reaches some other way, such as a global, becomes a constant."""
-        if isinstance(tensor, fake.FakeTensor):
+        if isinstance(tensor, FakeTensor):
             return tensor
         if id(tensor) not in self._stand_ins:
             name = f"<constant {len(self.constants)}>"
@@ -98,8 +106,8 @@ class Recorder(TorchDispatchMode):
 
     def source(self) -> Source:
         """The innermost line outside the libraries; in the backward pass, that of the op being differentiated."""
-        if self.backward and (node := torch._C._current_autograd_node()) is not None and not self.modules:
-            return self._forward_sources.get(node._sequence_nr(), Source())
+        if self.backward and (node := torch_internals.running_autograd_node()) is not None and not self.modules:
+            return self._forward_sources.get(node, Source())
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame is not self._outside:
             if source := self.source_of(frame):
@@ -124,9 +132,9 @@ class Recorder(TorchDispatchMode):
         args, kwargs = tree_map_only(Tensor, self.as_fake, (args, kwargs))
         try:
             result = func(*args, **kwargs)
-        except fake.DataDependentOutputException:
+        except DataDependentOutputException:
             return self._guess_scalar(func, args)
-        except fake.DynamicOutputShapeException:
+        except DynamicOutputShapeException:
             return self._guess_shape(func, args, kwargs)
 
         outputs = tree_leaves(result)
@@ -140,7 +148,7 @@ class Recorder(TorchDispatchMode):
     def _record(self, func: Any, args: Any, kwargs: dict[str, Any], outputs: list[Any]) -> None:
         source = self.source()
         if not self.backward:
-            self._forward_sources.setdefault(torch.autograd._get_sequence_nr() - 1, source)
+            self._forward_sources.setdefault(torch_internals.last_autograd_node(), source)
         plain_args = encode(args, self.value_of)
         plain_kwargs = {name: encode(argument, self.value_of) for name, argument in kwargs.items()}
         results = [self.add(output) if isinstance(output, Tensor) else None for output in outputs]
@@ -154,7 +162,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _guess_scalar(self, func: Any, args: Any) -> Any:
-        truth = func is not aten._local_scalar_dense.default or args[0].dtype == torch.bool
+        truth = not torch_internals.is_item_op(func) or args[0].dtype == torch.bool
         what = "branches on" if truth else "reads"
         self.report("host-read", f"The step {what} a tensor's value, which is not known until it runs.", HOST_READ_FIX)
         if not truth:
@@ -167,7 +175,7 @@ class Recorder(TorchDispatchMode):
         name = "Indexing with a mask" if func is aten.index.Tensor else func.__name__.split(".")[0].strip("_2")
         self.report("dynamic-shape", f"{name} gives a shape that depends on the data.", DYNAMIC_SHAPE_FIX)
         # Run it for real on ones, where a mask selects everything, to learn a shape to go on with.
-        with torch.utils._python_dispatch._disable_current_modes():
+        with disable_dispatch_modes():
             args, kwargs = tree_map_only(Tensor, _placeholder, (args, kwargs))
             result = func(*args, **kwargs)
         return tree_map_only(Tensor, self.stand_in, result)

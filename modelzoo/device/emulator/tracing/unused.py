@@ -2,19 +2,19 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from torch import nn
 
 from modelzoo.device.emulator.findings import Finding
-from modelzoo.device.emulator.graph import Graph, Source
+from modelzoo.device.emulator.graph import Source
 from modelzoo.device.emulator.tracing.recorder import is_users
 
 
-def without_gradient(model: nn.Module, graph: Graph) -> Iterator[Finding]:
+def without_gradient(model: nn.Module, trained: Collection[str]) -> Iterator[Finding]:
     names_at: dict[Source, list[str]] = {}
     for name, weight in model.named_parameters():
-        if weight.requires_grad and name not in graph.gradients:
+        if weight.requires_grad and name not in trained:
             names_at.setdefault(_made_at(model, name), []).append(name)
     for source, names in names_at.items():
         more = f" and {len(names) - 2} more" if len(names) > 2 else ""

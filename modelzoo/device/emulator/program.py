@@ -1,0 +1,91 @@
+"""What a front end hands to the compiler: a graph, its batch axis, and what was found while making it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from modelzoo.device.emulator.findings import Finding
+from modelzoo.device.emulator.graph import Graph
+from modelzoo.device.emulator.ops import kind_of
+
+MicroBatchSize = int | Literal["auto", "disable"]
+
+
+@dataclass(frozen=True)
+class BatchAxis:
+    """The length of the batch that a graph was captured on, and the memory that would grow with it."""
+
+    size: int
+    storages: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Program:
+    """One step, ready to compile. Nothing here depends on a framework."""
+
+    graph: Graph
+    batch: BatchAxis
+    findings: Sequence[Finding] = ()
+    other_arms: Graph | None = None  # where the step branches on a tensor: the graph of the other guess
+    micro_batch_size: MicroBatchSize = "auto"
+
+    @property
+    def training(self) -> bool:
+        return self.graph.loss_scale is not None
+
+
+def mark_batch_axis(graph: Graph, size: int | None = None) -> BatchAxis:
+    """Follow the batch from the graph's inputs through its ops. `size` is by default the first input's length.
+
+    A value that is computed from the batch has the axis if its size is a multiple of the batch's, which allows for
+    reshaping. One that is made from nothing, such as a dropout mask, has it if its first axis is as long as the batch.
+    Weights, what is computed from them without the batch, and their gradients never have it, whatever their shape.
+    """
+    values = graph.values
+    if size is None:
+        size = next((values[index].shape[0] for index in graph.inputs if values[index].shape), 1)
+    weights = {values[index].storage for index in graph.parameters.values()}
+    buffers = {values[index].storage for index in graph.state.values()}
+    gradients = {values[index].storage for index in weight_gradient_values(graph)}
+    from_batch = {values[index].storage for index in graph.inputs}
+    from_weights = set(weights)
+    has_axis = dict.fromkeys(weights | buffers | gradients, False)
+
+    def mark(index: int) -> None:
+        value = values[index]
+        if value.storage in from_batch:
+            batched = value.size % max(size, 1) == 0
+        else:
+            batched = value.shape[:1] == (size,) and value.storage not in from_weights
+        has_axis.setdefault(value.storage, batched)  # the value that allocates a storage decides, not its views
+
+    for index in graph.inputs:
+        mark(index)
+    for node in graph.nodes:
+        read = {values[index].storage for index in node.inputs}
+        made = {values[index].storage for index in node.results}
+        if not from_batch.isdisjoint(read):
+            from_batch |= made
+        elif not from_weights.isdisjoint(read) and not any(has_axis.get(storage) for storage in read):
+            from_weights |= made if _keeps_size(graph, node.inputs, node.results) else set()
+        for index in node.touched:
+            mark(index)
+    return BatchAxis(size, frozenset(storage for storage, batched in has_axis.items() if batched))
+
+
+def _keeps_size(graph: Graph, inputs: list[int], results: list[int]) -> bool:
+    """False where a weight is repeated, as a class token is for each row of the batch."""
+    largest = max(graph.values[index].size for index in inputs)
+    return all(graph.values[index].size <= largest for index in results)
+
+
+def weight_gradient_values(graph: Graph) -> set[int]:
+    """The gradients, and the parts that are summed, scaled or joined into them."""
+    parts = set(graph.gradients.values())
+    for node in reversed(graph.nodes):
+        made = parts.intersection(node.results)
+        if made and kind_of(node) in ("elementwise", "copy", "view"):
+            sizes = {graph.values[value].size for value in made} - {1}
+            joins = node.name in ("cat", "slice_backward", "stack")
+            parts.update(value for value in node.inputs if joins or graph.values[value].size in sizes)
+    return parts

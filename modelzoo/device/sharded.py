@@ -1,0 +1,141 @@
+"""FSDP2: each rank has a shard of every weight, of its gradient and of its optimizer state."""
+
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+
+from modelzoo.device.distributed import Distributed, RankUpdater, StepModule
+from modelzoo.device.host import Inputs, Step
+from modelzoo.device.store import DiskStore
+from modelzoo.device.torch_internals import gradient_hooks
+from modelzoo.device.updater import Updater
+from modelzoo.device.weights import Weights
+from modelzoo.errors import InputError, RunError
+
+
+class ShardedWeights(Weights):
+    """Reading a sharded tensor gathers it, so every rank must read the same tensors in the same order."""
+
+    def read(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach()
+        return super().read(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
+
+    def write(self, tensor: Tensor, value: Tensor) -> None:
+        super().write(tensor, self.place(value, tensor) if isinstance(tensor, DTensor) else value)
+
+    def place(self, value: Tensor, weight: Tensor) -> Tensor:
+        if not isinstance(weight, DTensor) or not value.dim():
+            return super().place(value, weight)
+        placements = weight.placements if value.shape == weight.shape else [Replicate()]
+        return distribute_tensor(value.to(weight.device), weight.device_mesh, placements, src_data_rank=None).clone()
+
+
+class ShardedUpdater(RankUpdater):
+    """Updates this rank's shards."""
+
+    def _gradients(self, weights: dict[str, Tensor]) -> list[Tensor]:
+        """This rank's shard of each. A whole tensor that was put in `.grad` is sharded first."""
+        for weight in weights.values():
+            if weight.grad is not None and not isinstance(weight.grad, DTensor):
+                weight.grad = ShardedWeights().place(weight.grad, weight)
+        return [_shard(gradient) for gradient in super()._gradients(weights)]
+
+    def gradient_norm(self) -> Tensor:
+        _, any_weight = next(iter(self.named_weights()))
+        squares = super().gradient_norm().square().to(any_weight.device)
+        dist.all_reduce(squares)
+        return squares.sqrt()
+
+    def apply(self, divisor: Tensor | None, skip: Tensor | None) -> None:
+        for shard in self._gradients(self._with_gradients()):
+            if divisor is not None:
+                shard /= divisor
+        super().apply(None, skip)
+        # State of another shape than its weight, such as Adafactor's, is kept whole, as it would be after a resume.
+        for weight, state in self.optimizer.state.items():
+            for key, value in state.items():
+                if isinstance(value, DTensor) and value.shape != weight.shape:
+                    state[key] = value.redistribute(placements=[Replicate()])
+
+
+class Sharded(Distributed):
+    """FSDP2. The model's weights are `DTensor`s, which can be edited in place, frozen and unfrozen, but not replaced."""
+
+    weights = ShardedWeights()
+
+    def build(self, make_model: Callable[[], nn.Module]) -> nn.Module:
+        """The model is made on disk, by its own code and so with a single process's weights, then sharded block by block."""
+        mesh = init_device_mesh(self.host.type, (self.ranks.size,))
+        folder = Path(self.options.scratch_dir or tempfile.gettempdir()) / f".weights-of-rank-{self.ranks.rank}"
+        with closing(DiskStore(folder)) as store:
+            with store.placing():
+                self._wrapped = StepModule(self._with_sync_batchnorm(make_model()))
+            for name, weight in self._wrapped.model.named_parameters():
+                if not weight.dim():
+                    raise InputError(f"FSDP cannot shard {name}, which has no axis. Give it the shape [1], or use ddp.")
+            uses = Counter(weight for _, weight in self._wrapped.named_parameters(remove_duplicate=False))
+            for block in (*_blocks(self._wrapped.model, uses), self._wrapped):
+                whole = [weight.data for weight in block.parameters() if not isinstance(weight, DTensor)]
+                fully_shard(block, mesh=mesh, reshard_after_forward=True)
+                store.release(*whole)
+        shutil.rmtree(folder, ignore_errors=True)
+        return self.adopt(self._wrapped.model)
+
+    def _forward(self, step: Step, inputs: Inputs) -> Any:
+        return self._wrapped(step, inputs)
+
+    def _attach(self) -> Updater | None:
+        if self.optimizer is None:
+            return None
+        return ShardedUpdater(self.model.named_parameters, self.optimizer, self.transforms)
+
+    @contextmanager
+    def _watching_host(self) -> Iterator[None]:
+        """FSDP gathers from the shards that it made, into tensors of its own, so it would miss these changes."""
+        before = self._shard_addresses()
+        with super()._watching_host():
+            yield
+        after = self._shard_addresses()
+        for name in sorted(before.keys() | after.keys()):
+            if before.get(name) != after.get(name):
+                raise RunError(
+                    f"{name} was added, removed or replaced after FSDP had sharded the model. Edit weights in place, "
+                    "make the change where the model is built, or set distributed_strategy to ddp."
+                )
+        for name, weight in self.model.named_parameters():
+            if gradient_hooks(weight):
+                raise RunError(
+                    f"{name} has a gradient hook, which FSDP would never call. Edit the gradients before the update "
+                    "instead, or set distributed_strategy to ddp."
+                )
+
+    @torch.no_grad()
+    def _shard_addresses(self) -> dict[str, tuple[int, int]]:
+        return {name: (id(weight), _shard(weight).data_ptr()) for name, weight in self.model.named_parameters()}
+
+
+def _shard(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _blocks(module: nn.Module, uses: Counter[nn.Parameter]) -> Iterator[nn.Module]:
+    """The members of the model's outermost lists, but for those that share a weight with anything outside them."""
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
+    for child in module.children():
+        own = Counter(weight for _, weight in child.named_parameters(remove_duplicate=False))
+        is_member = is_list and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if is_member and own and all(uses[weight] == times for weight, times in own.items()):
+            yield child
+        else:
+            yield from _blocks(child, uses)
