@@ -103,10 +103,10 @@ class Sharded(Distributed):
     @contextmanager
     def _watching_host(self) -> Iterator[None]:
         """FSDP gathers from the shards that it made, into tensors of its own, so it would miss these changes."""
-        before = self._shard_addresses()
+        before = self._storages()
         with super()._watching_host():
             yield
-        after = self._shard_addresses()
+        after = self._storages()
         for name in sorted(before.keys() | after.keys()):
             if before.get(name) != after.get(name):
                 raise RunError(
@@ -120,9 +120,9 @@ class Sharded(Distributed):
                     "instead, or set distributed_strategy to ddp."
                 )
 
-    @torch.no_grad()
-    def _shard_addresses(self) -> dict[str, tuple[int, int]]:
-        return {name: (id(weight), _shard(weight).data_ptr()) for name, weight in self.model.named_parameters()}
+    def _storages(self) -> dict[str, tuple[int, torch.UntypedStorage]]:
+        """Assigning to a `DTensor`'s `.data` leaves its shard as it was, and shows only in its own storage."""
+        return {name: (id(weight), weight.untyped_storage()) for name, weight in self.model.named_parameters()}
 
 
 def _shard(tensor: Tensor) -> Tensor:

@@ -43,7 +43,11 @@ class Net(nn.Module):
 
 
 def loss_of(model, x):
-    return model(x)
+    """Every rank sees the same batch, so each gives its share of the gradient."""
+    loss = model(x)
+    if torch.distributed.is_initialized():
+        return loss.detach() + (loss - loss.detach()) / torch.distributed.get_world_size()
+    return loss
 
 
 def sgd(model):
@@ -191,7 +195,8 @@ def plain_loop(change, at=2, edit=None, limit=None, transform=None):
             losses[-1].backward()
         if edit:
             edit(model)
-        nn.utils.clip_grad_norm_(model.parameters(), 2.0)
+        optimized = [weight for group in loop.optimizer.param_groups for weight in group["params"]]
+        nn.utils.clip_grad_norm_(list(dict.fromkeys([*model.parameters(), *optimized])), 2.0)
         if limit:
             nn.utils.clip_grad_value_(model.parameters(), limit)
         trained = {name: one for name, one in model.named_parameters() if transform and one.grad is not None}
@@ -202,6 +207,7 @@ def plain_loop(change, at=2, edit=None, limit=None, transform=None):
             for name, weight in trained.items():
                 transform.after_step(name, weight, states[name])
         model.zero_grad()
+        loop.optimizer.zero_grad()
         if loop.scheduler:
             loop.scheduler.step()
     return torch.stack(losses).detach(), model.state_dict()
@@ -229,17 +235,10 @@ def stepper_loop(device, change, at=2, edit=None, **options):
 
 
 def check_on_ranks(strategy):
-    """Both ranks see the same batches, and each loss counts half."""
-    global loss_of
-
-    def loss_of(model, x):
-        loss = model(x)
-        return loss / 2 + loss.detach() / 2
-
     refused = {"outside weight"}
     if strategy == "fsdp":
         refused |= {"weight's data", "replace module", "wrap module", "tie", "gradient hook"}
-    # These two act on a gradient before the ranks' are averaged, so their results depend on the number of ranks.
+    # These act on one rank's gradient before the all-reduce, so their results depend on the number of ranks.
     names = [name for name in CHANGES if name not in ("gradient hook", "post-accumulate hook") or name in refused]
     cases = [(name, {}, {}) for name in names]
     cases.append(("nothing", {"edit": edit_gradients}, {"edit": edit_gradients}))
@@ -254,7 +253,9 @@ def check_on_ranks(strategy):
                     assert name in refused, f"{name}: {error}"
                     continue
             assert name not in refused, name
-            torch.testing.assert_close(result, plain_loop(CHANGES[name], **theirs), msg=f"{name} {ours}")
+            torch.testing.assert_close(
+                result, plain_loop(CHANGES[name], **theirs), msg=lambda text, case=(name, ours): f"{case}: {text}"
+            )
 
 
 if __name__ == "__main__":

@@ -128,12 +128,14 @@ def test_a_server_refuses_a_transform_that_it_lacks(device_for, monkeypatch):
 def test_gradients_are_edited_unscaled_and_not_after_an_overflow(way, device_for):
     reference = Net()
     reference(BATCHES[0, 0]).backward()
-    stepper = started(device_for(way, "float16"), loss_scaling=LossScaling("dynamic", initial=2.0**22))
+    stepper = started(
+        device_for(way, "float16"), loss_scaling=LossScaling("dynamic", initial=2.0**22), measures_norm=True
+    )
     seen, scales = [], []
     while not seen:
         update = take_step(stepper, lambda: seen.append(stepper.device.model.b.weight.grad.clone()))
         scales.append(float(update.loss_scale))
-        assert bool(update.gradient_norm.isfinite()) == bool(seen) if update.gradient_norm is not None else seen
+        assert bool(update.gradient_norm.isfinite()) == bool(seen)
     assert len(scales) > 1 and scales == [2.0 ** (22 - halvings) for halvings in range(len(scales))]
     torch.testing.assert_close(seen[0], reference.b.weight.grad, rtol=0.05, atol=0.005)
 
