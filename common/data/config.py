@@ -65,7 +65,7 @@ class DataConfig(Section):
     drop_last: bool | None = None
     """Leave out a short last batch. By default on for training, and off for evaluation."""
     group_by_length: bool = False
-    """Batch samples of similar length, and cut each batch's padding. Batches then differ in shape."""
+    """Batch samples of similar length, and cut each batch's padding. Batches then differ in shape. Prediction ignores it."""
     buckets: list[int] | None = None
     """Batch samples of similar length, keeping the padding."""
     num_workers: Count = 0
@@ -162,7 +162,7 @@ class DataConfig(Section):
     def _mixed(self, folders: Sequence[KeptRows]) -> BatchDataset:
         """Apply `mixture` and `num_samples`."""
         parts = [rows.as_dataset() for rows in folders if rows]
-        fixed_shape = not self.group_by_length
+        fixed_shape = not any(rows.dataset.trims for rows in folders)
         if self.mixture:
             return Mixture(parts, [part.weight for part in self.mixture], self.num_samples, fixed_shape)
         whole = Mixture(parts, list(map(len, parts)), None, fixed_shape) if len(parts) > 1 else parts[0]

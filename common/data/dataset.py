@@ -43,6 +43,8 @@ class BatchDataset(Dataset[Any]):
     # If rows may be lengthened to join longer ones: the value that pads each feature, where it is not 0.
     padding: Mapping[str, int] | None = None
 
+    trims = False  # whether each batch is cut to its longest row, so that batches differ in shape
+
     # The loader sets these.
     seed = 0
     predicting = False  # then labels may be absent, and nothing should be cropped or augmented

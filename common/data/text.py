@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -41,10 +41,13 @@ class Table(Protocol):
     def take(self, rows: np.ndarray) -> dict[str, np.ndarray]: ...
 
 
-class TokenDataset(BatchDataset):
+SomeTable = TypeVar("SomeTable", bound=Table)
+
+
+class TokenDataset(BatchDataset, Generic[SomeTable]):
     """Rows of token ids from one folder, checked against the model's sizes."""
 
-    def __init__(self, folder: Path, table: Table, vocab_size: int, tasks: Sequence[str]) -> None:
+    def __init__(self, folder: Path, table: SomeTable, vocab_size: int, tasks: Sequence[str]) -> None:
         """`tasks` are the kinds of our shards that suit."""
         self.folder, self.table, self.vocab_size = folder, table, vocab_size
         self.assets = table.assets

@@ -42,7 +42,9 @@ class OldSwitch(NamedTuple):
 
 
 def _mentions(annotation: Any, kinds: tuple[Any, ...]) -> bool:
-    return annotation in kinds or any(_mentions(part, kinds) for part in get_args(annotation))
+    return (
+        annotation in kinds or type(annotation) in kinds or any(_mentions(part, kinds) for part in get_args(annotation))
+    )
 
 
 class Section(BaseModel):

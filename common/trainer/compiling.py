@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from pathlib import Path
 
 import torch
 
@@ -12,7 +11,6 @@ from modelzoo.common.trainer.results import Results
 from modelzoo.common.trainer.run import Run
 from modelzoo.common.trainer.stream import BatchStream, short_last_batch
 from modelzoo.device import Compiled, PlanCache, Workload, publish_report
-from modelzoo.files import cache_dir
 
 
 def workload(run: Run, source: Input, first_batch: Callable[[], Batch]) -> Workload:
@@ -30,8 +28,7 @@ def workload(run: Run, source: Input, first_batch: Callable[[], Batch]) -> Workl
 def compile_workloads(run: Run, workloads: Sequence[Workload]) -> Compiled:
     """Raises `RunError`, after writing the report, if the model does not compile."""
     config = run.spec.config
-    cache = PlanCache(Path(config.compile_dir).expanduser() if config.compile_dir else cache_dir() / "compile")
-    compiled = run.device.compile(workloads, validate_only=config.validate_only, cache=cache)
+    compiled = run.device.compile(workloads, validate_only=config.validate_only, cache=PlanCache(config.compile_dir))
     if compiled.report is not None:
         publish_report(compiled.report, run.spec.model_dir, brief=not run.spec.compiles_only)
     return compiled

@@ -16,7 +16,9 @@ def write_checkpoint(
     device: Device, state: Mapping[str, Any], path: Path, check_weight: Callable[[str, Tensor], None]
 ) -> None:
     """Write the model with `state`. Each trained weight goes to `check_weight`, which may raise to stop the write."""
-    trained = {weight: name for name, weight in device.model.named_parameters() if weight.requires_grad}
+    trained: dict[Tensor, str] = {
+        weight: name for name, weight in device.model.named_parameters() if weight.requires_grad
+    }
     tensors, description = file.collect(device.model.state_dict(keep_vars=True), state)
 
     def read(tensor: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ class OptimizerState:
         self._loaded: set[tuple[int, str]] = set()
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
-        names = {weight: name for name, weight in self.device.model.named_parameters()}
+        names: dict[Tensor, str] = {weight: name for name, weight in self.device.model.named_parameters()}
         return {
             names[weight]: values for weight, values in self.optimization.optimizer.state.items() if weight in names
         }

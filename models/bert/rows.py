@@ -28,7 +28,7 @@ from .config import EncoderConfig
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
-class Rows(TokenDataset):
+class Rows(TokenDataset[Table]):
     """One folder's rows for the encoder. Each task adds its labels in `columns`."""
 
     padding: Mapping[str, int] = {}  # zeros, which `attention_mask` hides
@@ -36,6 +36,7 @@ class Rows(TokenDataset):
 
     def __init__(self, folder: Path, data: Any, model: Any) -> None:
         self.folder, self.data, self.model = folder, data, model
+        self.trims = data.group_by_length
         table = self.open_table()
         super().__init__(folder, table, model.vocab_size, (data.task,))
         self.length = (table.columns.get("input_ids") or table.columns.get("data") or ((0,),))[0][-1]
@@ -84,7 +85,7 @@ class Rows(TokenDataset):
         batch = self.columns(rows, epoch)
         batch = {name: x if x.dtype.kind == "f" else x.astype(np.int32) for name, x in batch.items()}
         self.checked(batch["input_ids"])
-        return without_padding(batch, "attention_mask", self.per_token) if self.data.group_by_length else batch
+        return without_padding(batch, "attention_mask", self.per_token) if self.trims and not self.predicting else batch
 
     @cached_property
     def records(self) -> list[dict[str, Any]]:

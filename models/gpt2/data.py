@@ -15,7 +15,7 @@ from .config import GPTConfig, GPTData
 FEATURES = ("input_ids", "attention_mask", "labels")
 
 
-class Windows(TokenDataset):
+class Windows(TokenDataset[Shards]):
     """Reads rows of (3, L), or cuts a corpus into windows that share their edges."""
 
     padding = {}  # zeros, which the mask leaves out of the loss
@@ -27,7 +27,8 @@ class Windows(TokenDataset):
         self.features = manifest.get("features", FEATURES)
         if shape and (shape[0] != 3 or sorted(self.features) != sorted(FEATURES)):
             raise InputError(f"{folder} does not hold GPT's three rows. Make shards with `modelzoo preprocess lm`.")
-        self.is_corpus, self.trims = not shape, data.group_by_length
+        self.is_corpus = not shape
+        self.trims = data.group_by_length
         self.length = (
             shape[-1]
             if shape
@@ -55,7 +56,7 @@ class Windows(TokenDataset):
 
     def batch(self, rows: np.ndarray, epoch: int) -> Any:
         batch = {name: self.checked(column) for name, column in self._rows(rows).items()}
-        return without_padding(batch, "attention_mask", FEATURES) if self.trims else batch
+        return without_padding(batch, "attention_mask", FEATURES) if self.trims and not self.predicting else batch
 
 
 def _loader(params: Params, name: str) -> DataLoader[Any] | None:

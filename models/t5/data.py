@@ -22,7 +22,7 @@ from .tokenized_text import open_tokenized_text
 SOURCE, TARGET = ("input_ids", "attention_mask"), ("decoder_input_ids", "decoder_attention_mask", "labels")
 
 
-class Pairs(TokenDataset):
+class Pairs(TokenDataset[Any]):
     """Rows of a source and its target."""
 
     padding = {}  # zeros, which the two masks hide
@@ -30,6 +30,7 @@ class Pairs(TokenDataset):
     def __init__(self, folder: Path, table: Any, data: T5Data, model: T5Config) -> None:
         super().__init__(folder, table, min(model.table_rows), ("t5", "translation"))
         self.data, self.model = data, model
+        self.trims = data.group_by_length
         if "input_ids" in table.columns:
             self.check_lengths(*(table.columns[name][0][0] for name in ("input_ids", "labels")))
 
@@ -55,7 +56,7 @@ class Pairs(TokenDataset):
         if "decoder_input_ids" not in batch:
             batch["decoder_input_ids"] = np.insert(batch["labels"][:, :-1], 0, self.tokenizer.decoder_start_id, 1)
         batch = {name: self.checked(batch[name]) for name in (*SOURCE, *TARGET)}
-        if self.data.group_by_length and not self.predicting:
+        if self.trims and not self.predicting:
             batch = without_padding(without_padding(batch, SOURCE[1], SOURCE), TARGET[1], TARGET)
         if self.data.dynamic_loss_weight and self.model.mlm_loss_scaling == "precomputed_num_masked":
             batch["loss_weight"] = np.full((len(rows), 1), len(rows) / max(1, batch[TARGET[1]].sum()), np.float32)

@@ -18,6 +18,9 @@ class Ranks:
     def gather(self, data: bytes) -> list[bytes]:
         return [data]
 
+    def max(self, number: int) -> int:
+        return max(int(text) for text in self.gather(str(number).encode()))
+
     def wait(self) -> None:
         """Until every rank is here."""
         self.gather(b".")

@@ -270,3 +270,4 @@ class CerebrasEstimator:
                 Path(self.model_dir),
                 as_tasks=True,
             )
+            request.when_done()

@@ -70,4 +70,9 @@ def get_train_dataloader(params: Params) -> DataLoader[Any] | None:
 
 @reads(QAData)
 def get_eval_dataloader(params: Params) -> DataLoader[Any] | None:
-    return loader(params, "eval_input", QAConfig, AnswerWindows)
+    def open_folder(folder: Path, data: QAData, model: QAConfig) -> AnswerWindows:
+        windows = AnswerWindows(folder, data, model)
+        windows.trims = False  # the loss is a softmax over the padding too, so cutting that would change it
+        return windows
+
+    return loader(params, "eval_input", QAConfig, open_folder)
