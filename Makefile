@@ -13,7 +13,7 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile --durations 5
 
 # Under two minutes on two cores: no TensorFlow, hub or ranks, and none of the tests whose names have a word in SLOW.
-QUICK := tests/release tests/test_crossed.py tests/common tests/models/test_unet.py \
+QUICK := tests/release tests/test_crossed.py tests/test_imports.py tests/common tests/models/test_unet.py \
 	tests/data_preprocessing/test_tasks.py $(addprefix tests/device/test_,compile.py kernels.py numerics.py) \
 	tests/cli/test_commands.py::test_bad_input_is_one_line_and_status_2
 SLOW := estimator vendor real_text real_tagged shipped every_model all_rows_give signal ten_and_ten \
@@ -26,6 +26,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/suite.py $(ARGS)

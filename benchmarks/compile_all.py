@@ -15,9 +15,9 @@ from modelzoo.models.catalog import model_folder
 
 
 def verdict(path: Path) -> tuple[str, str]:
-    code = model_folder(path.parent.name.replace("bert_", "bert/")).code()
     with tempfile.TemporaryDirectory() as folder:
         try:
+            code = model_folder(path.parent.name.replace("bert_", "bert/")).code()
             run(*code, params=path, compile_only=True, mode="train", model_dir=folder, logging="ERROR")
         except InputError as error:
             return "refused", str(error).splitlines()[-1]

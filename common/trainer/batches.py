@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from modelzoo.common.model_spec import LossCount
 from modelzoo.device.ranks import Ranks
 from modelzoo.device.torch_internals import (
+    MappingKey,
     deregister_pytree_node,
     is_pytree_node,
     register_pytree_node,
@@ -61,8 +62,12 @@ def _register(kind: Any) -> None:
         parts = dict(zip(names, values, strict=True))
         return kind(**parts) if is_dataclass else kind(parts)
 
+    def flatten_with_names(data: Any) -> tuple[list[Any], list[str]]:
+        values, names = flatten(data)
+        return list(zip(map(MappingKey, names), values, strict=True)), names
+
     if not is_pytree_node(kind):
-        register_pytree_node(kind, flatten, unflatten)
+        register_pytree_node(kind, flatten, unflatten, flatten_with_keys_fn=flatten_with_names)
         _registered.append(kind)
 
 

@@ -26,9 +26,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_dispatch_modes
 from torch.utils._pytree import (
     SUPPORTED_NODES,
+    MappingKey,
     TreeSpec,
     keystr,
-    register_pytree_node,
     tree_flatten,
     tree_flatten_with_path,
     tree_leaves,
@@ -38,12 +38,16 @@ from torch.utils._pytree import (
 )
 from torch.utils._pytree import _deregister_pytree_node as deregister_pytree_node
 
+# The public function also registers with the C++ pytrees, from which nothing can be taken out again.
+from torch.utils._pytree import _private_register_pytree_node as register_pytree_node
+
 __all__ = [
     "BatchNormBase",
     "DataDependentOutputException",
     "DynamicOutputShapeException",
     "FakeTensor",
     "FakeTensorMode",
+    "MappingKey",
     "NormBase",
     "TorchDispatchMode",
     "TreeSpec",

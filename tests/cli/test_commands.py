@@ -1,6 +1,5 @@
-"""The product from the outside: scripts, forks, exit statuses, and the order of imports."""
+"""The product from the outside: scripts, forks and exit statuses."""
 
-import ast
 import gzip
 import json
 import re
@@ -16,22 +15,6 @@ from modelzoo.common.run_utils import ModelFolder, run
 from modelzoo.common.trainer.results import Results
 from modelzoo.data_preprocessing.samples import DIGITS
 from modelzoo.models import load
-
-LEVELS = {"device": 1, "common": 2, "data_preprocessing": 3, "models": 5, "estimator": 4, "cli": 6}
-
-
-def test_imports_run_one_way():
-    for folder, level in LEVELS.items():
-        for path in (ROOT / "modelzoo" / folder).resolve().rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text())):
-                names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-                if isinstance(node, ast.ImportFrom):
-                    assert not node.level or folder == "models", path
-                    names = [f"{node.module}.{alias.name}" for alias in node.names] if not node.level else []
-                for top, part, *_ in (f"{name}.".split(".") for name in names):
-                    assert top not in LEVELS and (top != "modelzoo" or LEVELS.get(part, 0) <= level), path
-                    # A model folder reaches its own files only by relative imports, or a copy would run ours.
-                    assert not (top == "modelzoo" and part == "models" and (path.parent / "model.py").exists()), path
 
 
 def test_help_and_text_preprocessing_load_no_torch():

@@ -26,6 +26,7 @@ from modelzoo.common.checkpoints import Checkpoint, DamagedCheckpoint, file
 from modelzoo.common.data.loader import Batches
 from modelzoo.common.run_utils import Callback
 from modelzoo.common.trainer.results import Results
+from modelzoo.device.kernels import fast_products
 from modelzoo.errors import InputError, RunError
 from modelzoo.models import load
 
@@ -144,7 +145,8 @@ def test_a_drawn_seed_is_kept_for_the_resume():
 def test_a_signal_to_the_whole_job_then_the_same_command(number):
     Path("p.yaml").write_text(yaml.safe_dump(tiny("bert", "train_input.num_workers=2", "runconfig.checkpoint_steps=7")))
     command = ["-m", "modelzoo", "run", "bert", "CPU", "--params", "p.yaml", "--max_steps", "30", "--model_dir", "run"]
-    expected = train("bert", "p.yaml", 30)
+    with fast_products():  # as in a command, which may round matmuls in another way than a library call
+        expected = train("bert", "p.yaml", 30)
     job = subprocess.Popen([sys.executable, *command], stdout=subprocess.PIPE, text=True, start_new_session=True)
     assert any(line.startswith("train step 9 ") for line in job.stdout)
     os.killpg(job.pid, number)

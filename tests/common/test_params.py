@@ -228,15 +228,19 @@ def test_shipped_params_are_valid_and_have_the_published_sizes(name):
             assert sum(weight.numel() for weight in build_without_weights(name, path).parameters()) == size
 
 
+def vendor_files(release):
+    """Those for the models that we have, each with our name for it."""
+    paths = sorted((SHARED / "compat/configs").glob(f"{release}/*/*.yaml"))
+    named = [(path.parent.name.replace("bert_", "bert/"), path) for path in paths]
+    return [(name, path) for name, path in named if name in MODELS]
+
+
 @needs_shared
 @pytest.mark.parametrize("release", ["1.7.1", "1.9.1", "2.2.1", "2.10.0"])
 def test_every_vendor_file_builds_its_model(release):
-    paths = [
-        path for path in (SHARED / "compat/configs" / release).glob("*/*.yaml") if path.parent.name != "fc_mnist_tf"
-    ]
-    assert len(paths) > 25
-    for path in paths:
-        name = path.parent.name.replace("bert_", "bert/")
+    files = vendor_files(release)
+    assert len(files) > 25
+    for name, path in files:
         content = yaml.safe_load(path.read_text())
         if "sparsity" in content or "sparsity" in content.get("trainer", {}).get("init", {}):
             with pytest.raises(InputError, match="`sparsity`"):
@@ -332,8 +336,7 @@ def test_resolved_params_are_written_back_in_either_dialect(name):
 
 @needs_shared
 def test_the_vendors_params_are_written_back_in_either_dialect():
-    paths = [path for path in (SHARED / "compat/configs").glob("*/*/*.yaml") if path.parent.name != "fc_mnist_tf"]
-    paths = [path for path in paths if "sparsity" not in path.read_text()]
-    assert len(paths) > 100
-    for path in paths:
-        assert_written_back(path.parent.name.replace("bert_", "bert/"), path)
+    files = [(name, path) for name, path in vendor_files("*") if "sparsity" not in path.read_text()]
+    assert len(files) > 100
+    for name, path in files:
+        assert_written_back(name, path)

@@ -59,7 +59,8 @@ def test_set_epoch_and_worker_init_fn_reach_the_dataset():
     assert sorted(seen[:40]) == sorted(seen[40:]) == list(range(40)) and seen[:40] != seen[40:]
 
 
-def test_a_mapping_inside_a_batch_is_split_too():
+@pytest.mark.parametrize("device", ["CPU", "CSX"])
+def test_a_mapping_inside_a_batch_is_split_too(device):
     class Unpacking(Line):
         def forward(self, batch):
             return super().forward((batch[0]["x"], batch[1]))
@@ -67,7 +68,7 @@ def test_a_mapping_inside_a_batch_is_split_too():
     def nested(params):
         return [(UserDict(x=x), y) for x, y in points(params)]
 
-    agree(fit(Unpacking, nested, "train_input.micro_batch_size=3").losses, fit().losses)
+    agree(fit(Unpacking, nested, "train_input.micro_batch_size=3", target_device=device).losses, fit().losses)
 
 
 def test_an_explicit_resume_can_be_repeated_and_a_stranger_cannot_take_the_folder():
