@@ -101,7 +101,7 @@ def onednn(monkeypatch):
     monkeypatch.setattr(products, "suits_this_cpu", lambda: True)
     with (
         mock.patch.multiple(products, LEAST_MULTIPLIES=1, SIDE_MULTIPLE=1),
-        mock.patch.object(products, "_product", wraps=products._product) as spy,
+        mock.patch.object(products, "_matmul", wraps=products._matmul) as spy,
     ):
         yield spy
 

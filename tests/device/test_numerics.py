@@ -10,7 +10,7 @@ from torch import nn
 
 from modelzoo.common.pytorch.layers import MultiheadAttention
 from modelzoo.device import DeviceOptions, EmulatorOptions, Stepper, open_device
-from modelzoo.device.kernels.cross_entropy import linear_cross_entropy_step, narrow_linear_cross_entropy_step
+from modelzoo.device.kernels.cross_entropy import linear_cross_entropy_step, rounded_linear_cross_entropy_step
 from modelzoo.device.numerics import FORMATS, decode, encode, round_in_place, round_to
 from modelzoo.errors import InputError, RunError
 
@@ -80,7 +80,7 @@ def test_the_narrow_loss_without_rounding_is_the_fused_loss(smoothing):
         smoothing,
     )
     torch.testing.assert_close(
-        narrow_linear_cross_entropy_step(lambda x, part: None, 64.0, *args), linear_cross_entropy_step(*args)
+        rounded_linear_cross_entropy_step(lambda x, part: None, 64.0, *args), linear_cross_entropy_step(*args)
     )
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modelzoo.device.kernels.registry import Hold, kernel
+from modelzoo.device.kernels.registry import Rounder, kernel
 
 ROWS, COLUMNS = 512, 2048
 
@@ -96,8 +96,8 @@ def linear_cross_entropy_step(
     return loss, dhidden, dweight, dbias
 
 
-def narrow_linear_cross_entropy_step(
-    hold: Hold,
+def rounded_linear_cross_entropy_step(
+    rounder: Rounder,
     scale: float,
     hidden: Tensor,
     weight: Tensor,
@@ -114,14 +114,14 @@ def narrow_linear_cross_entropy_step(
         h, label, share = hidden[rows], labels[rows, None], shares[rows, None]
         logits = h @ weight.T
         for part in (slice(start, start + 8) for start in range(0, len(rows), 8)):  # few enough to stay in cache
-            hold(logits[part] if bias is None else logits[part].add_(bias), "forward")
+            rounder(logits[part] if bias is None else logits[part].add_(bias), "forward")
             logs = logits[part].log_softmax(-1)
             spread = smoothing * logs.mean(-1, keepdim=True) if smoothing else 0
             loss -= (share[part] * ((1 - smoothing) * logs.gather(1, label[part]) + spread)).sum()
             gradient = torch.exp(logs, out=logits[part]).scatter_add_(
                 1, label[part], torch.full_like(share[part], smoothing - 1)
             )
-            hold(
+            rounder(
                 (gradient.sub_(smoothing / len(weight)) if smoothing else gradient).mul_(share[part] * scale),
                 "backward",
             )

@@ -57,8 +57,8 @@ def _takes(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    # oneDNN copies a transposed left side, as in a weight's gradient. The mirrored product may copy less.
+def _matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    # oneDNN copies a transposed left side, as in a weight's gradient. The mirrored matmul may copy less.
     if bias is None and not a.is_contiguous() and a.numel() > b.numel() + len(a) * b.shape[1]:
         return onednn_linear(b.T, a, None).T.contiguous()
     return onednn_linear(a, b.T, bias)
@@ -70,11 +70,11 @@ def _install() -> torch.library.Library:
     plain_mm, plain_addmm = (torch.library.get_kernel(f"aten::{name}", "CPU") for name in ("mm", "addmm"))
 
     def mm(keys: Any, a: Tensor, b: Tensor) -> Tensor:
-        return _product(a, b) if _takes(a, b) else plain_mm.call_boxed(keys, a, b)
+        return _matmul(a, b) if _takes(a, b) else plain_mm.call_boxed(keys, a, b)
 
     def addmm(keys: Any, bias: Tensor, a: Tensor, b: Tensor, **factors: Any) -> Tensor:
         if not factors and _takes(a, b) and bias.shape == b.shape[1:] and bias.dtype == a.dtype:
-            return _product(a, b, bias.contiguous())
+            return _matmul(a, b, bias.contiguous())
         return plain_addmm.call_boxed(keys, bias, a, b, **factors)
 
     library = torch.library.Library("aten", "IMPL")

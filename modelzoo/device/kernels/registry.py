@@ -10,8 +10,8 @@ from torch import Tensor
 
 _library = torch.library.Library("modelzoo", "DEF")
 
-Hold = Callable[[Tensor, str], None]  # rounds in place, given the tensor and a word for what it is
-_hold: ContextVar[Hold | None] = ContextVar("hold", default=None)
+Rounder = Callable[[Tensor, str], None]  # rounds in place, given the tensor and a word for what it is
+_rounder: ContextVar[Rounder | None] = ContextVar("rounder", default=None)
 
 
 def kernel(shapes: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -31,20 +31,20 @@ def kernel(shapes: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callabl
 
 
 @contextmanager
-def rounding_inside(hold: Hold) -> Iterator[None]:
-    token = _hold.set(hold)
+def rounding_inside(rounder: Rounder) -> Iterator[None]:
+    token = _rounder.set(rounder)
     try:
         yield
     finally:
-        _hold.reset(token)
+        _rounder.reset(token)
 
 
 def is_rounding() -> bool:
-    return _hold.get() is not None
+    return _rounder.get() is not None
 
 
 def rounded(tensor: Tensor, what: str) -> Tensor:
     """Mark a value inside a kernel that the emulated device may hold in 16 bits."""
-    if (hold := _hold.get()) and tensor.dtype == torch.float32:
-        hold(tensor, what)
+    if (rounder := _rounder.get()) and tensor.dtype == torch.float32:
+        rounder(tensor, what)
     return tensor

@@ -43,9 +43,8 @@ def rules(graph: Graph, mixed_dtype: str | None, level: int) -> list[Rule]:
             return False
         if kind in ("embedding", "norm"):
             return position == 0
-        if kind == "function" and not (
-            softmax_in_16_bits(mixed_dtype, level) if "softmax" in node.name else level == 2
-        ):
+        rounds_functions = softmax_in_16_bits(mixed_dtype, level) if "softmax" in node.name else level == 2
+        if kind == "function" and not rounds_functions:
             return False
         as_large = (value for value in node.inputs if values[value].size >= values[result].size)
         return not in_16_bits.isdisjoint(node.inputs) and in_float32.isdisjoint(as_large)
@@ -76,8 +75,7 @@ def rules(graph: Graph, mixed_dtype: str | None, level: int) -> list[Rule]:
                     rule.rounded.append(position)
             else:
                 rule.watched.append(position)
-                if kind in (*MATMUL_KINDS, "norm") or not (
-                    in_16_bits.isdisjoint(inputs) and in_float32.isdisjoint(inputs)
-                ):
+                has_typed_input = any(value in in_16_bits or value in in_float32 for value in inputs)
+                if kind in (*MATMUL_KINDS, "norm") or has_typed_input:
                     in_float32.add(result)
     return node_rules

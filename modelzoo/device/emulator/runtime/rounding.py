@@ -12,7 +12,7 @@ from modelzoo.device.emulator.graph import Graph, Node
 from modelzoo.device.emulator.ops import kind_of
 from modelzoo.device.emulator.runtime.ledger import Ledger
 from modelzoo.device.emulator.runtime.policy import FUSED_LOSS, rules, softmax_in_16_bits
-from modelzoo.device.kernels.cross_entropy import narrow_linear_cross_entropy_step
+from modelzoo.device.kernels.cross_entropy import rounded_linear_cross_entropy_step
 from modelzoo.device.kernels.registry import rounding_inside
 from modelzoo.device.numerics import FORMATS, chunks, round_in_place, round_to
 from modelzoo.device.torch_internals import tree_leaves
@@ -44,30 +44,30 @@ class Rounding:
             # A value too large for 16 bits is the fault of the op that made it.
             maker = min(self.makers.get(storage, index), index)
             copy = args[position].clone()
-            self.hold(copy, maker, "weights" if storage in self.weights else None)
+            self.round(copy, maker, "weights" if storage in self.weights else None)
             args[position] = args[position].copy_(copy) if position == 0 and node.name.endswith("_") else copy
         if self.mixed_dtype and node.name == FUSED_LOSS:
-            result = narrow_linear_cross_entropy_step(
-                lambda x, part: self.hold(x, index, part), self.ledger.loss_scale, *args
+            result = rounded_linear_cross_entropy_step(
+                lambda x, part: self.round(x, index, part), self.ledger.loss_scale, *args
             )
         elif self.mixed_dtype and node.name.startswith("attention"):
-            with rounding_inside(lambda tensor, what: self._hold_in_attention(tensor, what, index)):
+            with rounding_inside(lambda tensor, what: self._round_in_attention(tensor, what, index)):
                 result = op(*args, **kwargs)
         else:
             result = op(*args, **kwargs)
         results = [result] if isinstance(result, Tensor) else result
         for position in rule.rounded:
-            self.hold(results[position], index)
+            self.round(results[position], index)
             self._blame_if_new(results[position], node, args, only_if_seen=True)
         for position in rule.watched:
             self._blame_if_new(results[position], node, args)
         return result
 
-    def _hold_in_attention(self, tensor: Tensor, what: str, index: int) -> None:
+    def _round_in_attention(self, tensor: Tensor, what: str, index: int) -> None:
         if what != "scores" or softmax_in_16_bits(self.mixed_dtype, self.level):
-            self.hold(tensor, index, "forward" if what in ("scores", "weights") else "backward")
+            self.round(tensor, index, "forward" if what in ("scores", "weights") else "backward")
 
-    def hold(self, tensor: Tensor, index: int, part: str | None = None) -> None:
+    def round(self, tensor: Tensor, index: int, part: str | None = None) -> None:
         """Round in place, since a copy would part the tensor from its views."""
         assert self.mixed_dtype is not None
         node, ledger, largest = self.graph.nodes[index], self.ledger, FORMATS[self.mixed_dtype].largest

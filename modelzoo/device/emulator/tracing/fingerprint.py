@@ -6,8 +6,10 @@ those each time it runs.
 """
 
 import functools
+import sys
+import sysconfig
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -21,15 +23,17 @@ from modelzoo.device.emulator.tracing.recorder import is_users
 MAX_DEPTH = 8  # the references that are followed from a module
 
 _SCALARS = frozenset({type(None), bool, int, str, bytes})
+_TABLES = frozenset({dict, OrderedDict, set})
 # Objects from these packages change all the time, and no step computes with their attributes.
 _OPAQUE = ("logging", "threading", "torch.optim", "torch.utils", "modelzoo.device", "modelzoo.common.trainer")
+_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 class Fingerprint:
     """Everything that can be reached from some objects, flattened into a list that is quick to compare.
 
-    It looks inside containers and plain objects. It also takes in their classes' attributes, and the defaults, closure
-    values and globals of the user's functions.
+    It looks inside containers, plain objects and closures. In the user's own code it also follows class attributes,
+    and the defaults and globals of functions. Of an installed library's class it notes only which objects it holds.
     """
 
     def __init__(self, model: nn.Module, roots: Iterable[object], within_model: bool = True) -> None:
@@ -41,7 +45,7 @@ class Fingerprint:
         self._seen: dict[int, tuple[int, object]] = {}
         if within_model:
             for module in model.modules():
-                self._add_attributes(module, MAX_DEPTH)
+                self._add_module(module)
         for root in roots:
             self._add(root, MAX_DEPTH)
 
@@ -108,18 +112,24 @@ class Fingerprint:
 
     def _add_items(self, mapping: Mapping[str, object], depth: int) -> None:
         self._add_all(mapping.keys(), depth)
-        # Most of a module's attributes are empty tables of hooks.
-        self._add_all([None if isinstance(value, dict) and not value else value for value in mapping.values()], depth)
+        self._add_all(mapping.values(), depth)
+
+    def _add_module(self, module: nn.Module) -> None:
+        # Its mode picks one of several graphs, and so needs none dropped. Most of the rest are empty tables of hooks.
+        attributes = {
+            name: value
+            for name, value in vars(module).items()
+            if name != "training" and (type(value) not in _TABLES or value)
+        }
+        self._add(type(module), MAX_DEPTH)
+        self._add_items(attributes, MAX_DEPTH)
 
     def _add_attributes(self, value: object, depth: int) -> None:
         kind: type = type(value)
         slots = _slot_names(kind)
-        self._entries.append(kind)
-        self._add(kind, depth)
+        self._add(kind, depth + 1)
         if hasattr(value, "__dict__"):
-            # A module's mode picks one of several graphs, and so needs none of them dropped.
-            skipped = "training" if id(value) in self._modules else None
-            self._add_items({name: item for name, item in vars(value).items() if name != skipped}, depth)
+            self._add_items(vars(value), depth)
         elif not slots:
             self._entries.append(id(value))
         if slots:
@@ -127,28 +137,30 @@ class Fingerprint:
 
     def _add_class(self, kind: type, depth: int) -> None:
         self._entries.append(id(kind))
-        if kind is nn.Module or kind.__module__ == "builtins" or _is_opaque(kind):
+        module = sys.modules.get(kind.__module__)
+        if module is None or _is_own(module):
+            attributes = {name: value for name, value in vars(kind).items() if _may_be_read(name)}
+            self._add_items(attributes, depth)
+        elif issubclass(kind, nn.Module):
+            values = tuple(vars(kind).values())
+            self._seen[id(values)] = len(self._seen), values
+            self._entries.append(list(map(id, values)))
+        else:
             return
-        attributes = {
-            name: value
-            for name, value in vars(kind).items()
-            if not name.startswith("__") or name in ("__call__", "__getitem__", "__getattr__")
-        }
-        self._add_items(attributes, depth)
         self._add_all(kind.__bases__, depth + 1)
 
     def _add_function(self, function: FunctionType, depth: int) -> None:
         code = function.__code__
         self._entries.append(id(code))
         self._add_all([_cell_value(cell) for cell in function.__closure__ or ()], depth)
-        if not is_users(code.co_filename):
+        if not _is_own_file(code.co_filename):
             return
         self._add_all((function.__defaults__, function.__kwdefaults__), depth)
         names = _names_in(code)
         read = {name: function.__globals__[name] for name in names if name in function.__globals__}
         self._add_items(read, depth)
         for module in read.values():
-            if isinstance(module, ModuleType) and is_users(getattr(module, "__file__", None) or "<frozen"):
+            if isinstance(module, ModuleType) and _is_own(module):
                 self._add_items({name: vars(module)[name] for name in names if name in vars(module)}, depth)
 
 
@@ -164,6 +176,20 @@ def hooks_changed_by(model: nn.Module, hooks: list[Callable[..., object]]) -> Ca
         ]
 
     return changed
+
+
+def _is_own_file(file: str) -> bool:
+    return is_users(file) and not file.startswith(_INSTALLED)
+
+
+def _is_own(module: ModuleType) -> bool:
+    """Whether this is the user's script, notebook or project, and not a library."""
+    file = vars(module).get("__file__")
+    return module.__name__ == "__main__" or bool(file and _is_own_file(file))
+
+
+def _may_be_read(class_attribute: str) -> bool:
+    return not class_attribute.startswith("__") or class_attribute in ("__call__", "__getitem__", "__getattr__")
 
 
 def _is_opaque(kind: type) -> bool:
