@@ -98,7 +98,8 @@ class Emulator(Device):
         self._handles: dict[ProgramKey, int] = {}  # of those that the engine has loaded
         self._retired: list[int] = []  # handles that the engine has yet to unload
         self._contracts: dict[tuple[Step, bool], list[contract.Contract]] = {}
-        self._first_graphs: dict[Call, Graph] = {}
+        self._first_graphs: dict[Call, Graph] = {}  # to tell whether a new capture differs
+        self._planned: set[tuple[int, frozenset[str]]] = set()  # each `_weight_demand` that is known to fit
         self._hooks_as_built: list[Callable[..., object]] = []
         self._fingerprint: Fingerprint | None = None  # taken on the way into `host_access`
         self._said_recompile = False
@@ -126,6 +127,7 @@ class Emulator(Device):
         """Training is captured with each module in the mode that it is in, and evaluation with all in eval mode."""
         forms, programs = zip(*map(self._capture_workload, workloads), strict=True)
         report = compile(programs, self.target, title=self._title, validate_only=validate_only, cache=cache)
+        self._planned |= {_weight_demand(program.graph) for program in programs}
         planned = [plan.micro_batch_size for plan in report.plans] or [None] * len(workloads)
         limits = [size or workload.asked_limit for size, workload in zip(planned, workloads, strict=True)]
         for workload, form, program, limit in zip(workloads, forms, programs, limits, strict=True):
@@ -210,12 +212,20 @@ class Emulator(Device):
         contract.enforce(form, self._contracts.setdefault((call.step, call.backward), uncompiled))
         if key not in self._programs:  # a micro-batch, a short last batch, or a model that has changed
             program = self._capture(key, inputs)
-            one_system = replace(self.target, num_csx=1)  # a part of a batch need not be large enough to share
-            compile([program], one_system, title=self._title, validate_only=True).raise_errors()
+            self._check_recaptured(program)
             self._remember(key, program)
         while self._retired:
             self.engine.unload(self._retired.pop())
         self._handles[key] = self.engine.load(self._programs[key].graph)
+
+    def _check_recaptured(self, program: Program) -> None:
+        """Planning is slow, so it is repeated only for other weights than were planned for, which may not fit."""
+        demand = _weight_demand(program.graph)
+        needs_plan = bool(self._planned) and demand not in self._planned
+        one_system = replace(self.target, num_csx=1)  # a part of a batch need not be large enough to share
+        compile([program], one_system, title=self._title, validate_only=not needs_plan).raise_errors()
+        if needs_plan:
+            self._planned.add(demand)
 
     def _capture(self, key: ProgramKey, inputs: Inputs, batch_size: int | None = None) -> CapturedProgram:
         added = [hook for hook in module_hooks(self.model) if hook not in self._hooks_as_built]
@@ -234,7 +244,7 @@ class Emulator(Device):
         self._drop_program(key)
         self._programs[key] = program
         first = self._first_graphs.setdefault(key.call, program.graph)
-        if self._has_run and not self._said_recompile and first != program.graph:
+        if not self._said_recompile and first != program.graph:
             self._said_recompile = True
             log.warning(
                 "The model has changed since it was compiled, so the emulator captures its step again. Real hardware "
@@ -322,6 +332,10 @@ def _in_eval_mode(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def _weight_demand(graph: Graph) -> tuple[int, frozenset[str]]:
+    return graph.parameter_count, frozenset(graph.gradients)
 
 
 def _gradient_filters(graph: Graph, tensors: dict[str, Tensor]) -> dict[str, GradientFilter]:

@@ -1,8 +1,8 @@
 """Making and stepping a `torch.optim` optimizer, and placing its state.
 
 torch wraps an optimizer's constructor and `step` in hints for its compiler, and the wrappers import that compiler,
-which nearly doubles a short run's start-up. So optimizers that are known to need no wrapper go round them. Any other
-optimizer, and any with hooks, is stepped as torch publishes it.
+which takes 2 s and 140 MB: nearly as long as the rest of the start-up. So torch's optimizers and ours go round
+them. Any other optimizer, and any with hooks, is stepped as torch publishes it.
 """
 
 import inspect

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partialmethod
 from unittest import mock
 
 import pytest
@@ -199,6 +201,33 @@ def test_a_change_that_does_not_compile_says_where(device_for):
         stepper.device.model.activation = lambda x: x.sort().values
     with pytest.raises(RunError, match=r"(?s)does not compile.*sort has no kernel.*test_stepper.py"):
         take_step(stepper)
+
+
+def test_a_model_that_outgrows_the_system_is_refused():
+    small = replace(SYSTEMS["cs2"], weight_store_bytes=100_000)
+    with closing(open_device("CSX", DeviceOptions(emulator=EmulatorOptions(small)))) as device:
+        stepper = started(device)
+        assert device.compile([Workload(loss_of, lambda: (BATCHES[0, 0],), True)]).report.ok
+        with stepper.host_access():
+            device.model.b = nn.Linear(32, 1000)
+        with pytest.raises(RunError, match="does-not-fit"):
+            take_step(stepper)
+
+
+def test_an_attribute_that_the_step_ignores_is_not_announced(device_for):
+    stepper = started(device_for("CSX"))
+    with mock.patch("modelzoo.device.csx.log") as log:
+        for number in range(2):
+            with stepper.host_access():
+                stepper.device.model.epoch = number
+            take_step(stepper)
+    assert not log.warning.called
+
+
+def test_a_hook_added_after_torch_compile_is_called(monkeypatch):
+    monkeypatch.setattr(nn.Module, "compile", partialmethod(nn.Module.compile, backend="eager"))
+    result = stepper_loop(open_device("CPU", DeviceOptions(torch_compile=True)), CHANGES["module hook"])
+    torch.testing.assert_close(result, plain_loop(CHANGES["module hook"]))
 
 
 def test_compiling_keeps_a_modules_mode_and_writes_nothing(device_for):
