@@ -38,7 +38,7 @@ def test_model_folders_import_only_the_modules_for_forks():
 
 
 def test_private_torch_names_are_in_one_module():
-    private = re.compile(r"\b(torch|nn|dist)(\.\w+)*\._[a-zA-Z]|from torch\S* import \(?\s*_")
+    private = re.compile(r"\b(torch|aten|nn|init|dist)(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-zA-Z]")
     sources = [
         path
         for folder in ("modelzoo", "common", "data_preprocessing", "models")

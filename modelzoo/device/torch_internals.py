@@ -111,6 +111,11 @@ def running_autograd_node() -> int | None:
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
+def fan_in_and_fan_out(weight: Tensor) -> tuple[int, int]:
+    """As torch's own initializers count them."""
+    return nn.init._calculate_fan_in_and_fan_out(weight)
+
+
 def tensor_holders(module: nn.Module) -> tuple[dict[str, Any], ...]:
     """The dicts that hold a module's own parameters, its buffers and its plain attributes."""
     return module._parameters, module._buffers, vars(module)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Line, agree, fit, points, serving
+from helpers import Line, agree, fit, needs_gpu, points, serving
 from torch import nn
 from torch.testing import assert_close
 
@@ -143,15 +143,13 @@ def address():
         yield address
 
 
-@pytest.fixture(params=["CPU", "CSX", "disk store", "server"])
+@pytest.fixture(params=["CPU", pytest.param("GPU", marks=needs_gpu), "CSX", "disk store", "server"])
 def where(request):
     if request.param == "server":
         return {"target_device": "CSX", "cs_ip": request.getfixturevalue("address")}
-    return (
-        {"target_device": "CSX", "weight_store": "store"}
-        if request.param == "disk store"
-        else {"target_device": request.param}
-    )
+    if request.param == "disk store":
+        return {"target_device": "CSX", "weight_store": "store"}
+    return {"target_device": request.param, "allow_tf32": False}
 
 
 @pytest.mark.parametrize("name", CALLBACKS)
@@ -160,7 +158,7 @@ def test_a_change_takes_effect_and_survives_a_resume(name, where, capsys):
     assert expected.losses != pytest.approx(plain_loop(None).losses, rel=1e-4)
     whole = train(CALLBACKS[name](), **where)
     assert whole.losses == pytest.approx(expected.losses, rel=1e-4)
-    assert_close(whole.model.state_dict(), expected.model.state_dict(), rtol=1e-3, atol=1e-5)
+    assert_close(whole.model.state_dict(), expected.model.state_dict(), rtol=1e-3, atol=1e-5, check_device=False)
     assert all(weight.grad is None for weight in whole.model.parameters())
 
     for steps in (1, 3, STEPS):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import init
 
 from modelzoo.common.pytorch.layers import checks
+from modelzoo.device.torch_internals import fan_in_and_fan_out
 from modelzoo.errors import ArgumentError, suggest
 
 Initializer = str | Mapping[str, Any] | Callable[[Tensor], Any]
@@ -56,7 +57,7 @@ def _kaiming(
 def _variance_scaling(
     tensor: Tensor, scale: float = 1.0, mode: str = "fan_in", distribution: str = "truncated_normal"
 ) -> None:
-    fan_in, fan_out = init._calculate_fan_in_and_fan_out(tensor)
+    fan_in, fan_out = fan_in_and_fan_out(tensor)
     fans = {"fan_in": fan_in, "fan_out": fan_out, "fan_avg": (fan_in + fan_out) / 2}
     checks.one_of("mode", mode, fans)
     checks.one_of("distribution", distribution, ("truncated_normal", "normal", "uniform"))

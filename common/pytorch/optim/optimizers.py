@@ -1,6 +1,5 @@
 """The optimizers that `torch.optim` lacks."""
 
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
+
+from modelzoo.device.torch_internals import undecorated
 
 State = dict[str, Any]
 
@@ -73,7 +74,7 @@ class AdamW(torch.optim.AdamW):
             return _step_each(self, closure)
         # torch wraps `step` in its hooks once per class; the wrapped parent would run them a second time.
         with torch.set_grad_enabled(self.defaults["differentiable"]):
-            return inspect.unwrap(torch.optim.AdamW.step)(self, closure)
+            return undecorated(torch.optim.AdamW.step)(self, closure)
 
     def _update(self, weight: Tensor, grad: Tensor, state: State, group: State) -> None:
         mean, square = _adam_moments(-grad if group["maximize"] else grad, state, group["betas"])
