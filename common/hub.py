@@ -11,6 +11,8 @@ _FILE_ENDINGS = (".mdl", ".json", ".txt", ".safetensors", ".bin", ".pt", ".pth")
 
 
 class Folder:
+    """A local folder, or a repository on the hub whose files are downloaded as they are asked for."""
+
     def __init__(self, source: str) -> None:
         self.source, self.path = source, Path(source).expanduser()
         self.is_local = self.path.is_dir()

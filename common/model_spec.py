@@ -60,6 +60,11 @@ class ModelSpec:
             default_params=default_params_fn,
         )
 
+    @property
+    def class_name(self) -> str | None:
+        """Of the model, if that can be told without building it."""
+        return self.model_fn.__name__ if isinstance(self.model_fn, type) else None
+
     def build(self, params: Params) -> nn.Module:
         model = self.model_fn(params.for_section("model"))
         if not isinstance(model, nn.Module):

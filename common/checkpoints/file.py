@@ -31,6 +31,10 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
+def tensor_checksum(tensor: Tensor) -> str:
+    return checksum(_bytes_of(tensor))
+
+
 def _check_tensor(tensor: Tensor, name: str = "A tensor") -> None:
     if str(tensor.dtype).removeprefix("torch.") not in _DTYPES or tensor.is_sparse:
         raise InputError(f"{name} cannot be saved: a checkpoint holds dense tensors of {', '.join(_DTYPES)}.")
@@ -141,6 +145,12 @@ class Checkpoint(MdlFile):
         tensor = mapped.clone()
         self._verify(name, dtype, tensor.shape, _bytes_of(tensor))
         return tensor
+
+    def holds(self, tensors: dict[str, Tensor], description: dict[str, Any], read: Callable[[Tensor], Tensor]) -> bool:
+        """Whether `write` would write what this file has already. Every tensor is read, as it would be there."""
+        found = {name: tensor_checksum(read(tensors[name])) for name in write_order(tensors)}
+        stored = {name: entry[-1] for name, entry in self.header["tensors"].items()}
+        return found == stored and json.loads(json.dumps(description)).items() <= self.header.items()
 
     def verify(self) -> None:
         for name in self.header["tensors"]:

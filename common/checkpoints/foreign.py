@@ -21,6 +21,8 @@ from modelzoo.errors import InputError, import_extra
 
 @dataclass
 class Foreign:
+    """Weights in another project's format, under their own names. Each is read only when it is asked for."""
+
     path: str
     kind: Literal["hugging_face", "vendor"]
     config: dict[str, Any]  # `config.json`, or the vendor's params; empty for its 1.x files

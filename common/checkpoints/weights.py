@@ -11,7 +11,7 @@ from modelzoo.console import log
 from modelzoo.errors import InputError, count
 
 
-class Weights(Protocol):
+class WeightSource(Protocol):
     """Weights under our names, read one at a time."""
 
     @property
@@ -30,7 +30,7 @@ def some(names: Iterable[str], shown: int = 3) -> str:
 
 def load_weights(
     model: nn.Module,
-    source: Weights,
+    source: WeightSource,
     write: Callable[[Tensor, Tensor], Any] = lambda tensor, value: tensor.detach().copy_(value),
     *,
     strict: bool = True,
@@ -80,8 +80,8 @@ def load_weights(
     if unused:
         log.info("Left %s of the checkpoint unused: %s.", count(len(unused), "weight"), some(unused))
 
-    held = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    if len(own) == len(entries) and all(id(tensor) in held for tensor in own.values()):
+    in_model = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    if len(own) == len(entries) and all(id(tensor) in in_model for tensor in own.values()):
         for name in covered.values():
             write(own[name], source.weight(name))
     else:  # the model shapes its own state dict, so it has to read it back too

@@ -127,6 +127,9 @@ def _conflict(name: str, first: DataInfo, second: DataInfo, trained: bool = Fals
             else "Preprocess all the images in one command, with --val_input for those to evaluate on."
         )
         return f"{both} have different mask colours ({shown}), so their class ids mean different things. {fix}"
+    if trained and (unknown := [label for label in theirs if label not in ours]):
+        fix = "To learn it, start a new run from these weights with --load_checkpoint_states model."
+        return f"{both} have different labels ({shown}), and the model has no class for {unknown[0]!r}. {fix}"
     union = ",".join(dict.fromkeys([*ours, *theirs]))
     fix = f"Preprocess {second.source} again with --labels {shlex.quote(union)}"
     return f"{both} have different labels ({shown}), so their ids mean different things. {fix}"

@@ -14,12 +14,12 @@ from modelzoo.common.data.shards import Shards
 from modelzoo.common.data.tokenizer import Tokenizer
 from modelzoo.errors import InputError
 
-__all__ = ["Table", "TokenDataset", "fill_auto", "without_padding"]
+__all__ = ["RowTable", "TokenDataset", "fill_auto", "without_padding"]
 
 LENGTH_STEP = 8  # cut batches to a multiple of this, so that there are few shapes
 
 
-class Table(Protocol):
+class RowTable(Protocol):
     """Named columns whose rows can be read at random: `Shards`, or one of the vendor's text folders."""
 
     @property
@@ -41,7 +41,7 @@ class Table(Protocol):
     def take(self, rows: np.ndarray) -> dict[str, np.ndarray]: ...
 
 
-SomeTable = TypeVar("SomeTable", bound=Table)
+SomeTable = TypeVar("SomeTable", bound=RowTable)
 
 
 class TokenDataset(BatchDataset, Generic[SomeTable]):

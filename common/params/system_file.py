@@ -17,6 +17,8 @@ AtLeast1 = Annotated[float, Field(ge=1)]
 
 
 class SystemFile(Section):
+    """The keys of a YAML file for `--system`."""
+
     base: Literal["cs1", "cs2", "cs3"] = "cs2"
     """The system that gives every figure left out."""
     name: str | None = None

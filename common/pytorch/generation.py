@@ -16,6 +16,8 @@ NextLogits = Callable[[Tensor], Tensor]  # takes the new [batch, n] tokens, and 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How the next token is chosen from the logits."""
+
     temperature: float = 0.0  # 0 always takes the likeliest token
     top_k: int | None = None
     top_p: float = 1.0

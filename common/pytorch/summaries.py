@@ -14,6 +14,8 @@ __all__ = ["scalar_summary", "summarize_image", "summarize_scalar", "summarize_t
 
 
 class Summary(NamedTuple):
+    """One value that the model has reported during a step."""
+
     kind: Literal["scalar", "tensor", "image"]
     name: str
     value: Tensor | float

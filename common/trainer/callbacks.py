@@ -14,10 +14,13 @@ if TYPE_CHECKING:  # `--help` imports this file, and must not wait for torch
 class Training(Protocol):
     """What a callback may use of the trainer that it is given."""
 
-    step: int  # the updates done so far
     last_step: int
     checkpoint: Path | None  # the newest
     optimizer: Optimizer  # it may be replaced
+
+    @property
+    def step(self) -> int:
+        """The updates done so far."""
 
     @property
     def model(self) -> nn.Module: ...
@@ -60,6 +63,10 @@ class Callback:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` gave, unless that was empty."""
+
+
+def callback_names(callbacks: Sequence[Callback]) -> list[str]:
+    return [type(callback).__name__ for callback in callbacks]
 
 
 def listeners(callbacks: Sequence[Callback], hook: str) -> list[Callable[..., None]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from modelzoo.common.checkpoints import Checkpoint
 from modelzoo.common.params.problems import KeyPath, dotted
+from modelzoo.common.params.runconfig import RunConfig
 from modelzoo.common.trainer.inputs import Inputs
 from modelzoo.common.trainer.run_spec import RunSpec
 from modelzoo.console import log
@@ -14,8 +15,8 @@ Changes = dict[KeyPath, str]  # each key's old and new value, as text
 
 _ONLY_PLACES = ("model_dir", "checkpoint_path", "load_checkpoint_states")
 _ONLY_SPEED = ("num_workers", "prefetch_factor", "persistent_workers", "micro_batch_size")
-_RUNCONFIG_RESULTS = ("seed", "steps_per_epoch")
-_RUNCONFIG_ROUNDING = ("target_device", "cs_ip", "precision_opt_level")  # in float32 all devices agree
+_ROUNDING_KEYS = ("target_device", "cs_ip", "precision_opt_level")  # they matter in 16 bits; in float32 devices agree
+_DECIDING_KEYS = ("seed", "steps_per_epoch")  # the other keys of `RunConfig` say where, how long, and what to log
 
 
 def differences(old: object, new: object, path: KeyPath = ()) -> Changes:
@@ -67,18 +68,22 @@ def warn_of_other_data(checkpoint: Checkpoint, inputs: Inputs) -> None:
 
 def refuse_other_run(spec: RunSpec, checkpoint: Checkpoint, changes: Changes, other_data: bool) -> None:
     """With no step left to take, the folder's losses would be returned for params or data that did not give them."""
-    runconfig_keys = _RUNCONFIG_RESULTS + (_RUNCONFIG_ROUNDING if spec.precision.mixed_precision else ())
-
-    def changes_training(path: KeyPath) -> bool:
-        if path[0] == "runconfig":
-            return path[1] in runconfig_keys
-        return path[0] in ("model", "optimizer", "train_input") and path[-1] not in _ONLY_SPEED
-
-    found = {path: change for path, change in changes.items() if changes_training(path)}
+    found = {path: change for path, change in changes.items() if _changes_training(path, spec)}
     if other_data:
         found["train_input",] = "the content of the data has changed"
+    stored_class = checkpoint.state("run", "class")
+    if stored_class and spec.model.class_name:
+        found |= differences(stored_class, spec.model.class_name, ("the model's class",))
     if found:
         raise InputError(
             f"{spec.model_dir} holds a run that finished at step {checkpoint.step}, and this one differs from it:"
             f"{listed(found)}\nChoose another --model_dir for a new run, or raise --max_steps to train that one on."
         )
+
+
+def _changes_training(path: KeyPath, spec: RunSpec) -> bool:
+    section, key = path[0], path[1] if path[1:] else None
+    if section != "runconfig":
+        return section in ("model", "optimizer", "train_input") and key not in _ONLY_SPEED
+    is_scripts_own_flag = key not in RunConfig.model_fields
+    return is_scripts_own_flag or key in _DECIDING_KEYS or (key in _ROUNDING_KEYS and spec.precision.mixed_precision)

@@ -1,7 +1,6 @@
 """Everything that makes a resumed run the same run: into a checkpoint, and out of it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,8 +9,8 @@ from torch import Tensor
 from modelzoo.common.checkpoints import Checkpoint, file
 from modelzoo.common.data.info import DataInfo
 from modelzoo.common.trainer import saving
-from modelzoo.common.trainer.callbacks import Callback
-from modelzoo.common.trainer.edits import Edits, callback_names
+from modelzoo.common.trainer.callbacks import Callback, callback_names
+from modelzoo.common.trainer.edits import Edits
 from modelzoo.common.trainer.optimization import CALLBACKS_OWN, Optimization
 from modelzoo.common.trainer.run import Run
 from modelzoo.common.trainer.starting import checkpoint_path
@@ -41,11 +40,12 @@ class Checkpointing:
         self.run, self.info, self.optimization, self.callbacks = run, info, optimization, callbacks
         self.source = run.start.source if isinstance(run.start.source, Checkpoint) else None
         stored_names = self.source.state("run", "callbacks") if self.source else None
+        self.callback_states = CallbackStates(callbacks, stored_names)
         self.parts: dict[str, Stateful] = {
             "optimizer": OptimizerState(optimization, run.device),
             **others,
             "random": RandomState(run.device),
-            "callbacks": CallbackStates(callbacks, stored_names),
+            "callbacks": self.callback_states,
         }
         self.edits = Edits(optimization, callbacks)
         self.newest = run.start.resumed.path if run.start.resumed else None
@@ -100,13 +100,10 @@ class Checkpointing:
         }
         for owner, state in states.items():
             file.check_storable(state(), owner)
-        for callback in self.callbacks:
-            own = None
-            with suppress(
-                AttributeError, LookupError, ArithmeticError, ValueError, TypeError
-            ):  # it may need a first step
-                own = callback.state_dict()
-            file.check_storable(own, f"the callback {type(callback).__name__}")
+        self.callback_states.state_dict()
+        # Any other failure may be of a callback that has no state until its first step, so that waits for the save.
+        if isinstance(self.callback_states.failure, InputError):
+            raise self.callback_states.failure
 
     def save(self, step: int, last_step: int, evaluation: EvaluationStatus, advice: Callable[[], str]) -> Path:
         """Write the step's checkpoint, or write it again. `advice` is for a weight that is not finite."""
@@ -117,18 +114,24 @@ class Checkpointing:
             if config.check_loss_values and value.numel() and not all(end.isfinite() for end in value.aminmax()):
                 raise RunError(f"{name} is not finite after step {step}, so nothing was saved. {advice()}")
 
-        run.device.sync()
-        state = self._state(step, last_step, evaluation)
-        refusal = self._drop_unsavable_callback_states(state["callbacks"], path)
         if run.device.ranks.leads and not self.is_saved(step):
             saving.set_aside_damaged(path)
-        saving.write_checkpoint(run.device, state, path, check_weight)
+        saving.write_checkpoint(run.device, self._state(step, last_step, evaluation), path, check_weight)
         self.newest = path
-        if refusal:
-            raise refusal
+        if failure := self.callback_states.failure:
+            log.warning("%s was written without the state of one callback.", path)
+            raise failure
         if run.device.ranks.leads and config.max_checkpoints:
             saving.prune(path, config.max_checkpoints)
         return path
+
+    def save_again_if_changed(
+        self, step: int, last_step: int, evaluation: EvaluationStatus, advice: Callable[[], str]
+    ) -> None:
+        """For after a hook that was called with the checkpoint already written."""
+        path = checkpoint_path(self.run.spec.model_dir, step)
+        if saving.is_out_of_date(self.run.device, self._state(step, last_step, evaluation), path):
+            self.save(step, last_step, evaluation, advice)
 
     def is_saved(self, step: int) -> bool:
         path = checkpoint_path(self.run.spec.model_dir, step)
@@ -136,6 +139,7 @@ class Checkpointing:
 
     def _state(self, step: int, last_step: int, evaluation: EvaluationStatus) -> dict[str, Any]:
         run = self.run
+        run.device.sync()
         return {
             "global_step": step,
             "params": run.saved_params,
@@ -145,6 +149,7 @@ class Checkpointing:
                 "last_step": last_step,
                 "optimizer": self.optimization.name,
                 "code": type(run.model).__module__,
+                "class": run.spec.model.class_name,
                 "data": run.inputs.training_fingerprints,
                 "evaluation": evaluation,
                 "callbacks": callback_names(self.callbacks),
@@ -152,14 +157,3 @@ class Checkpointing:
             },
             **{key: part.state_dict() for key, part in self.parts.items()},
         }
-
-    def _drop_unsavable_callback_states(self, states: list[Any], path: Path) -> InputError | None:
-        """State that has become unsavable since the start stops the run, but only after its training is saved."""
-        refusal = None
-        for index, name in enumerate(callback_names(self.callbacks)):
-            try:
-                file.check_storable(states[index], f"the callback {name}")
-            except InputError as error:
-                states[index] = {}
-                refusal = InputError(f"{error} {path} was written without that state.")
-        return refusal

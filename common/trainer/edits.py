@@ -11,22 +11,34 @@ from enum import Enum
 from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from modelzoo.common.checkpoints.file import tensor_checksum
 from modelzoo.common.checkpoints.weights import some
 from modelzoo.common.pytorch.metrics import CBMetric
-from modelzoo.common.trainer.callbacks import Callback
+from modelzoo.common.trainer.callbacks import Callback, callback_names
 from modelzoo.common.trainer.optimization import Optimization
 from modelzoo.console import log
-from modelzoo.device.torch_internals import gradient_hooks, module_hooks
+from modelzoo.device.torch_internals import gradient_hooks, module_hooks, unsaved_attributes
 
 # A setting's kind, its owner (a weight's name, a module's path or a group's index), and its name.
 Setting = tuple[str, Any, str]
 Settings = dict[Setting, Any]
 
-MOST_ITEMS = 256  # a longer list or dict is taken for a log, not a setting
-_MODULE_OWN = frozenset(vars(nn.Module())) - {"training"}
+MAX_DEPTH = 4  # of lists and dicts inside one another
+
+
+class _TensorSetting:
+    """A tensor that compares by the value that it had when this was made, without a copy of it being kept."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self._digest = (tensor.shape, tensor.dtype, tensor_checksum(tensor.cpu()))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _TensorSetting) and self._digest == other._digest
 
 
 class Edits:
@@ -58,8 +70,8 @@ class Edits:
             return None
         return {
             "callbacks": callback_names(self.callbacks),
-            "at_start": _changed(self._built, self._started),
-            "later": _changed(self._started, self._settings()),
+            "at_start": _storable(_changed(self._built, self._started)),
+            "later": _storable(_changed(self._started, self._settings())),
             "schedulers": [scheduler.state_dict() for scheduler in self._schedulers()],
         }
 
@@ -83,7 +95,7 @@ class Edits:
         return settings
 
     def _apply(self, wanted: Settings) -> None:
-        missing = _changed(self._settings(), wanted)
+        missing = _changed(self._settings(), _from_stored(wanted))
         lost = {setting: value for setting, value in missing.items() if not self._set(setting, value)}
         self.optimization.notice_callbacks()
         if restored := missing.keys() - lost.keys():
@@ -109,6 +121,8 @@ class Edits:
                 holder, _, attribute = name.rpartition(".")
                 module = self.model.get_submodule(owner)
                 setattr(getattr(module, holder) if holder else module, attribute, deepcopy(value))
+            elif kind == "tensor":
+                setattr(self.model.get_submodule(owner), name, value.tensor.to(self.optimization.device.host))
             elif kind == "group" and name == "params":
                 weights = [self.model.get_parameter(weight) for weight in value]
                 if owner < len(optimizer.param_groups):
@@ -123,9 +137,9 @@ class Edits:
 
     def _schedulers(self) -> list[LRScheduler]:
         """The learning rate schedulers that callbacks hold in attributes, alone or in a list."""
-        held = [value for callback in self.callbacks for value in getattr(callback, "__dict__", {}).values()]
-        held += [item for value in held if isinstance(value, list | tuple) for item in value]
-        return [value for value in held if isinstance(value, LRScheduler)]
+        attributes = [value for callback in self.callbacks for value in getattr(callback, "__dict__", {}).values()]
+        attributes += [item for value in attributes if isinstance(value, list | tuple) for item in value]
+        return [value for value in attributes if isinstance(value, LRScheduler)]
 
     def _restore_schedulers(self, states: list[dict[str, Any]]) -> None:
         schedulers = self._schedulers()
@@ -140,33 +154,36 @@ class Edits:
             scheduler.load_state_dict(state)
 
 
-def callback_names(callbacks: Sequence[Callback]) -> list[str]:
-    return [type(callback).__name__ for callback in callbacks]
-
-
 def _attributes(path: str, module: nn.Module) -> Iterator[tuple[Setting, Any]]:
-    """A module's mode and plain attributes, those of objects that it holds, and the names of its functions."""
-    for name, value in vars(module).items():
-        if name in _MODULE_OWN or name.startswith("_"):
-            continue
+    """All of a module that its `state_dict` leaves out: its mode, attributes and non-persistent buffers."""
+    for name, value in {"training": module.training, **unsaved_attributes(module)}.items():
         if _is_plain(value):
             yield ("attribute", path, name), deepcopy(value)
+        elif type(value) is Tensor:
+            if value.layout == torch.strided and not value.requires_grad:
+                yield ("tensor", path, name), _TensorSetting(value)
         elif callable(value):
             yield ("code", path, name), getattr(value, "__name__", type(value).__name__)
-        else:
+        else:  # an object, such as a config
             for inner, item in getattr(value, "__dict__", {}).items():
                 if _is_plain(item):
                     yield ("attribute", path, f"{name}.{inner}"), deepcopy(item)
 
 
-def _is_plain(value: object, depth: int = 4) -> bool:
-    if isinstance(value, list | tuple | dict):
-        items = [*value, *value.values()] if isinstance(value, dict) else value
-        is_builtin = type(value) in (list, tuple, dict)
-        return (
-            is_builtin and depth > 0 and len(value) <= MOST_ITEMS and all(_is_plain(item, depth - 1) for item in items)
-        )
-    return isinstance(value, bool | int | float | str | None | np.number) and not isinstance(value, Enum)
+def _is_plain(value: object, depth: int = MAX_DEPTH) -> bool:
+    if not isinstance(value, list | tuple | dict):
+        return isinstance(value, bool | int | float | str | None | np.number) and not isinstance(value, Enum)
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    is_builtin = type(value) in (list, tuple, dict)
+    return is_builtin and depth > 0 and all(_is_plain(item, depth - 1) for item in items)
+
+
+def _storable(settings: Settings) -> Settings:
+    return {key: value.tensor if isinstance(value, _TensorSetting) else value for key, value in settings.items()}
+
+
+def _from_stored(settings: Settings) -> Settings:
+    return {key: _TensorSetting(value) if isinstance(value, Tensor) else value for key, value in settings.items()}
 
 
 def _changed(before: Settings, after: Settings) -> Settings:

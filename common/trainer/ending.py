@@ -1,13 +1,14 @@
 """Where a training run ends, and what it returns if it has ended already."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelzoo.common.checkpoints import Checkpoint
 from modelzoo.common.trainer import changes
+from modelzoo.common.trainer.callbacks import Callback, callback_names
 from modelzoo.common.trainer.inputs import Inputs
 from modelzoo.common.trainer.results import Results, recorded_evaluation, without_nan
 from modelzoo.common.trainer.run_spec import RunSpec
@@ -18,7 +19,7 @@ from modelzoo.errors import InputError, MissingData
 from modelzoo.files import write_json
 
 # metrics.jsonl also takes what `--mode eval` finds on other data, so a run's own result has a file of its own.
-FINAL_EVALUATION = "final_evaluation.json"
+LAST_EVALUATION = "last_evaluation.json"
 
 
 def last_step(spec: RunSpec, start: Start, inputs: Callable[[], Inputs]) -> int:
@@ -51,7 +52,9 @@ def _wants_evaluation(spec: RunSpec, start: Start) -> bool:
     return spec.mode == "train_and_eval" and spec.config.eval_frequency is not None and start.is_in(spec.model_dir)
 
 
-def finished_results(spec: RunSpec, start: Start, seed: int, last: int, inputs: Callable[[], Inputs]) -> Results | None:
+def finished_results(
+    spec: RunSpec, start: Start, seed: int, last: int, inputs: Callable[[], Inputs], callbacks: Sequence[Callback]
+) -> Results | None:
     """The results of a run that has nothing left to do, or None if it has a step or an evaluation left."""
     checkpoint = start.resumed
     if not checkpoint or start.step < last:
@@ -60,44 +63,69 @@ def finished_results(spec: RunSpec, start: Start, seed: int, last: int, inputs: 
     metrics: dict[str, float] | None = {}
     if start.is_in(spec.model_dir):
         opened = None
-        if checkpoint.state("run", "data"):
+        if checkpoint.state("run", "data"):  # only then is there something to compare the data with
             with suppress(MissingData):
                 opened = inputs()
-        changes.refuse_other_run(
-            spec, checkpoint, changed, bool(opened and changes.data_has_changed(checkpoint, opened))
-        )
-        metrics = _final_evaluation(spec, checkpoint, opened)
+        other_data = opened is not None and changes.data_has_changed(checkpoint, opened)
+        changes.refuse_other_run(spec, checkpoint, changed, other_data)
+        metrics = _last_evaluation(spec, checkpoint, opened)
         is_owed = metrics is None or checkpoint.state("run", "evaluation") == "owed"
         if is_owed and _wants_evaluation(spec, start) and inputs().evaluation:
             return None
 
     if changed:
-        log.info(
-            "These params differ from the finished run's, and change none of its results:%s", changes.listed(changed)
-        )
+        log.info("The run finished before these params changed:%s", changes.listed(changed))
+    if checkpoint.state("run", "callbacks") not in (None, callback_names(callbacks)):
+        log.warning("The run finished with other callbacks. To train with these, choose another --model_dir.")
     log.info("Nothing to do: %s is at step %d of %d. Raise --max_steps to train on.", checkpoint.path, start.step, last)
     return Results(spec.model_dir, start.step, metrics=metrics or {}, checkpoint=checkpoint.path)
 
 
-def write_final_evaluation(spec: RunSpec, inputs: Inputs, step: int, metrics: dict[str, float]) -> None:
+class OwedEvaluation(NamedTuple):
+    """Who still lacks the evaluation at the step that a run resumes from."""
+
+    to_records: bool  # metrics.jsonl
+    to_callbacks: bool
+
+
+def owed_evaluation(checkpoint: Checkpoint, last: int, is_due: bool, is_recorded: bool) -> OwedEvaluation:
+    """A run can stop after a checkpoint and before its evaluation, or after that and before its callbacks have seen it.
+
+    `is_due` is whether today's params evaluate at this step, and `is_recorded` whether `metrics.jsonl` has the result.
+    """
+    run = checkpoint.state_by_key("run")
+    if run.get("evaluation") == "owed":
+        return OwedEvaluation(to_records=not is_recorded, to_callbacks=True)
+    # With no step left, only an evaluation that is missing or out of date can have kept the run from being finished.
+    if is_due and (not is_recorded or checkpoint.step >= last):
+        return OwedEvaluation(to_records=True, to_callbacks=run.get("evaluation") != "seen")
+    if "evaluation" in run or not is_recorded:
+        return OwedEvaluation(to_records=False, to_callbacks=False)
+    # The first release stored no status. Its regular checkpoints came before the evaluation; one for stop() came after.
+    every = checkpoint.params["runconfig"].get("checkpoint_steps")
+    was_regular = checkpoint.step == run["last_step"] or bool(every and checkpoint.step % every == 0)
+    return OwedEvaluation(to_records=False, to_callbacks=was_regular)
+
+
+def write_last_evaluation(spec: RunSpec, inputs: Inputs, step: int, metrics: dict[str, float]) -> None:
     content = {"step": step, "params": _evaluation_params(spec.resolved), "data": inputs.evaluation_fingerprints}
-    write_json(spec.model_dir / FINAL_EVALUATION, content | {"metrics": without_nan(metrics)})
+    write_json(spec.model_dir / LAST_EVALUATION, content | {"metrics": without_nan(metrics)})
 
 
-def _final_evaluation(spec: RunSpec, checkpoint: Checkpoint, inputs: Inputs | None) -> dict[str, float] | None:
+def _last_evaluation(spec: RunSpec, checkpoint: Checkpoint, inputs: Inputs | None) -> dict[str, float] | None:
     """What training found at this checkpoint, if it evaluated as today's params would."""
     wanted = _evaluation_params(spec.resolved)
-    if "data" not in checkpoint.state_by_key("run") and not (spec.model_dir / FINAL_EVALUATION).exists():
+    if "data" not in checkpoint.state_by_key("run") and not (spec.model_dir / LAST_EVALUATION).exists():
         # The first release wrote neither.
         same = _evaluation_params(checkpoint.params) == wanted
         return recorded_evaluation(spec.model_dir, checkpoint.step) if same else None
-    stored = _read(spec.model_dir / FINAL_EVALUATION)
+    stored = _read(spec.model_dir / LAST_EVALUATION)
     same_data = not (inputs and inputs.evaluation) or stored.get("data") == inputs.evaluation_fingerprints
     is_current = stored.get("step") == checkpoint.step and stored.get("params") == wanted and same_data
     return stored.get("metrics") if is_current else None
 
 
-def _evaluation_params(params: Any) -> dict[str, Any]:
+def _evaluation_params(params: Mapping[str, Any]) -> dict[str, Any]:
     chosen = {"eval_input": params.get("eval_input"), "eval_steps": params["runconfig"].get("eval_steps")}
     return json.loads(json.dumps(chosen))  # as it reads back from the file
 

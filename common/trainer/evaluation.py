@@ -16,22 +16,19 @@ from modelzoo.common.trainer.run import Run
 from modelzoo.common.trainer.stream import BatchStream, length_of
 from modelzoo.console import progress
 from modelzoo.device import Device, Workload
+from modelzoo.device.base import in_eval_mode
 from modelzoo.device.host import discarding_host_calls
 from modelzoo.errors import InputError
 
 
 @contextmanager
 def evaluating(device: Device, seed: int) -> Iterator[None]:
-    """The model is in eval mode inside. Afterwards each module has its own mode again, and the generators their state."""
-    modes = {module: module.training for module in device.model.modules()}
+    """The model is in eval mode inside, and afterwards the generators are as they were."""
     state = device.random_state()
-    device.model.eval()
     try:
-        with randomness.seeded(seed):
+        with in_eval_mode(device.model), randomness.seeded(seed):
             yield
     finally:
-        for module, training in modes.items():
-            module.training = training
         if state is not None:
             device.set_random_state(state)
 

@@ -13,6 +13,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 
 class EventFile:
+    """One TensorBoard file, flushed after every event."""
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         self._file = (folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}").open("wb")

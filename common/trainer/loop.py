@@ -18,7 +18,7 @@ from modelzoo.common.trainer.batches import Batch, split, weigh, weighted_loss
 from modelzoo.common.trainer.callbacks import Callback, listeners
 from modelzoo.common.trainer.checkpointing import Checkpointing, EvaluationStatus
 from modelzoo.common.trainer.compiling import workload
-from modelzoo.common.trainer.ending import write_final_evaluation
+from modelzoo.common.trainer.ending import owed_evaluation, write_last_evaluation
 from modelzoo.common.trainer.evaluation import Evaluator, summed_metrics
 from modelzoo.common.trainer.optimization import Optimization
 from modelzoo.common.trainer.profile import Profile
@@ -53,7 +53,7 @@ class Trainer:
         assert run.spec.recipe and run.inputs.training
         self.run, self.reporter, self.evaluator, self.callbacks = run, reporter, evaluator, callbacks
         self.config, self.recipe, self.device = run.spec.config, run.spec.recipe, run.device
-        self.step, self.last_step = run.start.step, last_step
+        self._step, self.last_step = run.start.step, last_step
         self.micro_batch_size: int | None = None  # the device's compile decides it
         self.signal: int | None = None  # the one that stopped the run
 
@@ -74,6 +74,16 @@ class Trainer:
         self._evaluation: EvaluationStatus = None  # of this step
         self._unchecked_losses: list[tuple[int, Tensor]] = []
         self._rows, self._seconds = 0, 0.0  # since the last log line
+
+    @property
+    def step(self) -> int:
+        """The updates done so far."""
+        if self.device.is_capturing:
+            raise RunError(
+                f"The model or one of its hooks reads trainer.step, which {self.device.name} would fix at its present "
+                "value. Set an attribute or a buffer of the model in on_step_end, and read that."
+            )
+        return self._step
 
     @property
     def model(self) -> nn.Module:
@@ -115,6 +125,7 @@ class Trainer:
             if config.save_initial_checkpoint and not self.run.start.resumed:
                 self.save()
             self._make_up_evaluation(requests)
+            self._agree_on_stop(requests)
             while self.step < self.last_step and not self._stopping:
                 began = time.perf_counter()
                 logs = self._is_due(self.step + 1, config.log_steps)
@@ -122,7 +133,7 @@ class Trainer:
                     batches = [self.stream.next() for _ in range(self.recipe.config.grad_accum_steps)]
                 with summaries.collecting(logs) as collected:
                     loss, values = self.train_step(batches)
-                self.step += 1
+                self._step += 1
                 self._check_loss(loss, wait=logs)
                 self._rows += sum(batch.rows for batch in batches)
                 self._seconds += time.perf_counter() - began
@@ -138,6 +149,7 @@ class Trainer:
                 # Saving comes first, so that a failure in evaluation costs no training.
                 if self._is_due(self.step, config.checkpoint_steps):
                     self.save()
+                    self._agree_on_stop(requests)
                 if evaluates and not self.signal:
                     self.evaluate(requests)
             if self._stopping and self.step > self.run.start.step:
@@ -178,7 +190,7 @@ class Trainer:
         metrics = self.evaluator.evaluate(self.step, requests, records=records)
         is_saved = self.checkpointing.is_saved(self.step)
         if metrics is not None and is_saved and self.device.ranks.leads:
-            write_final_evaluation(self.run.spec, self.run.inputs, self.step, metrics)
+            write_last_evaluation(self.run.spec, self.run.inputs, self.step, metrics)
         if metrics is not None and self._evaluation == "owed":
             self._notify("on_eval_end", metrics)
             self._evaluation = "seen"
@@ -191,7 +203,9 @@ class Trainer:
             self._check_loss(None, wait=True)
             path = self.checkpointing.save(self.step, self.last_step, self._evaluation, self._advice)
             log.info("Saved %s", path)
-            self._notify("on_checkpoint", path)
+            if listeners(self.callbacks, "on_checkpoint"):
+                self._notify("on_checkpoint", path)
+                self.checkpointing.save_again_if_changed(self.step, self.last_step, self._evaluation, self._advice)
 
     def _begin(self) -> None:
         self.reporter.rewind(self.step)
@@ -213,28 +227,18 @@ class Trainer:
         return randomness.kept() if self.run.start.resumed else nullcontext()
 
     def _make_up_evaluation(self, requests: list[int]) -> None:
-        """A run may have been stopped between a checkpoint and that step's evaluation, or its callbacks' part in it."""
-        resumed = self.run.start.resumed
+        resumed, model_dir = self.run.start.resumed, self.run.spec.model_dir
         if not resumed or not self.step or not self.evaluator.sets:
             return
-        model_dir = self.run.spec.model_dir
-        found = recorded_evaluation(model_dir, self.step) is not None
-        is_recorded = (
-            self.device.ranks.gather(bytes([found]))[0] == b"\1"
-        )  # as the rank that writes the records sees it
+        found = self.device.ranks.leads and recorded_evaluation(model_dir, self.step) is not None
+        is_recorded = bool(self.device.ranks.max(int(found)))
         is_due = self._evaluation_is_due() and self.run.start.is_in(model_dir)
-
+        owed = owed_evaluation(resumed, self.last_step, is_due, is_recorded)
         self._evaluation = resumed.state("run", "evaluation")
-        was_cut = self._evaluation == "owed"
-        # At the last step, only an evaluation that is missing or out of date can have brought the run here.
-        is_stale = self.step >= self.last_step and not was_cut
-        records = (is_due or was_cut) and (not is_recorded or is_stale)
-        # The first release saved its callbacks only before an evaluation, and did not say so.
-        was_missed = is_recorded and "evaluation" not in resumed.state_by_key("run")
-        if self._evaluation is None and (records or was_missed) and listeners(self.callbacks, "on_eval_end"):
+        if owed.to_callbacks and listeners(self.callbacks, "on_eval_end"):
             self._evaluation = "owed"
-        if records or self._evaluation == "owed":
-            self.evaluate(requests, records)
+        if owed.to_records or self._evaluation == "owed":
+            self.evaluate(requests, owed.to_records)
 
     def _end(self) -> None:
         if not self.evaluator.sets and (metrics := summed_metrics(self.device)):  # ones that are updated in training

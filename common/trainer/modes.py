@@ -54,7 +54,7 @@ def _train(
     spec: RunSpec, device: Device, start: Start, seed: int, inputs: Callable[[], Inputs], callbacks: Sequence[Callback]
 ) -> Results:
     last = last_step(spec, start, inputs)
-    if finished := finished_results(spec, start, seed, last, inputs):
+    if finished := finished_results(spec, start, seed, last, inputs, callbacks):
         return finished
     with _reporting(spec, device) as reporter:
         run = build_run(spec, device, start, seed, inputs)

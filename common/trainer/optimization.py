@@ -12,6 +12,13 @@ from modelzoo.errors import RunError
 CALLBACKS_OWN = "a callback's "  # starts the stored name of an optimizer that is not the params'
 
 
+class _ScheduledRate(float):
+    """A rate that the params' schedule has set. Any number that a callback makes, even from this one, is another object."""
+
+    def __reduce__(self) -> tuple[type[float], tuple[float]]:
+        return float, (float(self),)  # so that a user's own `torch.save` of the optimizer holds a plain number
+
+
 class Optimization:
     """Builds the optimizer and the `Stepper` that the params ask for, and sets the rates until a callback takes over.
 
@@ -26,8 +33,6 @@ class Optimization:
         self.stepper = _stepper(device, self._from_params, recipe)
         self.taken_over: set[int] = set()  # the groups whose rate is a callback's, by index
         self._trainable = self._trainable_weights()
-        for schedule in self.schedules:
-            schedule.optimizer = self  # so that they see only `param_groups` below
         self.set_rates(0)
 
     @property
@@ -43,16 +48,15 @@ class Optimization:
         """As checkpoints record it."""
         return CALLBACKS_OWN + type(self.optimizer).__name__ if self.is_callbacks_own else self.recipe.name
 
-    @property
-    def param_groups(self) -> list[Group]:
-        """The groups that follow the params' schedules."""
-        return [group for index, group in enumerate(self.optimizer.param_groups) if index not in self.taken_over]
-
     def set_rates(self, step: int) -> None:
         """For the update that follows `step` finished ones."""
+        groups = self.optimizer.param_groups
+        scheduled = {index: group for index, group in enumerate(groups) if index not in self.taken_over}
         for schedule in self.schedules:
-            schedule.seek(step)
-        self._last_set = {index: group.get("lr") for index, group in enumerate(self.optimizer.param_groups)}
+            schedule.apply(step, scheduled.values())
+        self._last_set = {}
+        for index, group in scheduled.items():
+            group["lr"] = self._last_set[index] = _ScheduledRate(group["lr"])
 
     def logged_rate(self, step: int) -> float:
         """A callback's rate if there is one, else that of the first tagged schedule, else the general one's."""
@@ -97,8 +101,8 @@ class Optimization:
         self._trainable = trainable
         if trainable <= before:
             return
-        held = {weight for group in self.optimizer.param_groups for weight in group["params"]}
-        new = trainable - before - held
+        optimized = {weight for group in self.optimizer.param_groups for weight in group["params"]}
+        new = trainable - before - optimized
         if new and self.is_callbacks_own:
             name = next(name for name, weight in self.model.named_parameters() if weight in new)
             raise RunError(

@@ -66,6 +66,8 @@ class Run:
             new_task=self.spec.trains and not start.resumed,
             predicting=self.spec.mode == "predict",
         )
+        if self.offer.use_data:  # again, since the weights may know labels that the data lacks
+            self.offer.use_data(info)
         log.info(
             "%s %s", "Resuming from" if start.resumed and self.spec.trains else "Loaded the weights of", source.path
         )

@@ -20,7 +20,7 @@ _THIS_TIME_ONLY = ("mode", "compile_only", "validate_only", "profile", "logging"
 
 
 @dataclass(frozen=True)
-class Request:
+class Translated:
     """What was asked for, in the short paths. If `runconfig` has mistakes, `config` holds only the mode."""
 
     params: Params
@@ -81,7 +81,7 @@ def translate(
     overrides: Sequence[str] = (),
     flags: Mapping[str, Any] = {},
     own_flags: Mapping[str, Any] = {},
-) -> Request:
+) -> Translated:
     """The first stage, which reads no data. The values of the user's `own_flags` join `runconfig` unchecked."""
     params = read_params(source, overrides, flags)
     problems = params.problems
@@ -104,15 +104,15 @@ def translate(
     harness_keys = {key: value for key, value in params["runconfig"].items() if key not in own_flags}
     config = RunConfig.check(harness_keys, ("runconfig",), problems)
     config = config or RunConfig.model_construct(mode=harness_keys.get("mode"), max_steps=1)
-    return Request(params, config, flags.get("target_device"))
+    return Translated(params, config, flags.get("target_device"))
 
 
-def resolve(model: ModelSpec, request: Request) -> RunSpec:
+def resolve(model: ModelSpec, translated: Translated) -> RunSpec:
     """The second stage. It fills in sizes from the data or the checkpoint, and raises all the mistakes together."""
-    params, config, problems = request.params, request.config, request.params.problems
+    params, config, problems = translated.params, translated.config, translated.params.problems
     can_evaluate = model.eval_data and "eval_input" in params and config.eval_frequency is not None
     mode = config.mode or ("train_and_eval" if can_evaluate else "train")
-    device = _device(request, mode)
+    device = _device(translated, mode)
 
     precision = Precision.check(_keys_of(Precision, params["model"]), ("model",), problems)
     recipe = None
@@ -129,10 +129,10 @@ def resolve(model: ModelSpec, request: Request) -> RunSpec:
     return RunSpec(model, params, config, precision, recipe, mode, device, sections, as_plain_data(params))
 
 
-def _device(request: Request, mode: Mode) -> str | None:
-    config = request.config
+def _device(translated: Translated, mode: Mode) -> str | None:
+    config = translated.config
     for_emulator = [key for key in ("compile_only", "validate_only", "cs_ip") if getattr(config, key)]
-    if for_emulator and (request.typed_device or "CSX").upper() != "CSX":
+    if for_emulator and (translated.typed_device or "CSX").upper() != "CSX":
         raise InputError(
             f"{for_emulator[0]} is for the emulated device, not the {config.target_device}. Leave one out."
         )

@@ -36,9 +36,27 @@ def write_checkpoint(
                 "command carries on from the last."
             ) from error
     else:
-        for name in file.write_order(tensors):  # a sharded tensor needs every rank to be read
-            read(tensors[name])
+        _read_along(tensors, read)
     device.ranks.wait()  # a rank that left now would have torchrun end the one that is writing
+
+
+def is_out_of_date(device: Device, state: Mapping[str, Any], path: Path) -> bool:
+    """Whether the model or `state` differs from the file. One that a callback has moved away is left alone."""
+    if not device.ranks.max(int(device.ranks.leads and path.exists())):
+        return False
+    tensors, description = file.collect(device.model.state_dict(keep_vars=True), state)
+    if device.ranks.leads:
+        differs = not file.Checkpoint(path).holds(tensors, description, device.weights.read)
+    else:
+        differs = False
+        _read_along(tensors, device.weights.read)
+    return bool(device.ranks.max(int(differs)))
+
+
+def _read_along(tensors: dict[str, Tensor], read: Callable[[Tensor], Tensor]) -> None:
+    """A sharded tensor can be read by the first rank only if every rank reads it."""
+    for name in file.write_order(tensors):
+        read(tensors[name])
 
 
 def set_aside_damaged(path: Path) -> None:

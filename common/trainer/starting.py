@@ -62,7 +62,9 @@ class Start:
 
     def is_in(self, folder: Path) -> bool:
         """Whether the weights are those of the run that this folder holds."""
-        return isinstance(self.source, Checkpoint) and self.source.path.parent.resolve() == folder.resolve()
+        if not isinstance(self.source, Checkpoint):
+            return False
+        return self.source.path.resolve() == checkpoint_path(folder, self.source.step).resolve()
 
 
 def start_at(name: str, states: set[str]) -> Start:

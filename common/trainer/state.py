@@ -7,13 +7,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from modelzoo.common.checkpoints import nested
+from modelzoo.common.checkpoints import file, nested
 from modelzoo.common.trainer import randomness
-from modelzoo.common.trainer.callbacks import Callback
+from modelzoo.common.trainer.callbacks import Callback, callback_names
 from modelzoo.common.trainer.optimization import Optimization
 from modelzoo.console import log
 from modelzoo.device import Device
 from modelzoo.device.optimizing import laid_out_like, lies_with_weight
+from modelzoo.device.torch_internals import unsaved_attributes
 
 
 class Stateful(Protocol):
@@ -40,9 +41,9 @@ class OptimizerState:
     def load_state_dict(self, state: Mapping[str, dict[str, Any]]) -> None:
         """For the weights that the optimizer holds. Called again, it loads those that it has been given since."""
         optimizer = self.optimization.optimizer
-        held = {weight for group in optimizer.param_groups for weight in group["params"]}
+        optimized = {weight for group in optimizer.param_groups for weight in group["params"]}
         for name, weight in self.device.model.named_parameters():
-            if weight not in held or (id(optimizer), name) in self._loaded:
+            if weight not in optimized or (id(optimizer), name) in self._loaded:
                 continue
             self._loaded.add((id(optimizer), name))
             for key, value in state.get(name, {}).items():
@@ -59,8 +60,8 @@ class RandomState:
 
     def _generators(self) -> list[Any]:
         modules = self.device.model.modules()
-        held = [value for module in modules for name, value in vars(module).items() if name != "_modules"]
-        return [*randomness.GLOBAL, *randomness.generators_in(*held)]
+        attributes = [value for module in modules for value in unsaved_attributes(module).values()]
+        return [*randomness.GLOBAL, *randomness.generators_in(*attributes)]
 
     def state_dict(self) -> list[dict[str, Any]]:
         def as_text(tensor: Tensor) -> str:
@@ -89,13 +90,23 @@ class CallbackStates:
 
     def __init__(self, callbacks: Sequence[Callback], stored_names: Sequence[str] | None) -> None:
         self.callbacks, self.stored_names = callbacks, stored_names
+        self.failure: Exception | None = None  # of the last `state_dict`
 
     def state_dict(self) -> list[dict[str, Any]]:
-        return [callback.state_dict() for callback in self.callbacks]
+        """A state that cannot be had or stored is left empty, so that the training can be saved before the run stops."""
+        self.failure, states = None, []
+        for callback in self.callbacks:
+            try:
+                state = callback.state_dict()
+                file.check_storable(state, f"the callback {type(callback).__name__}")
+            except Exception as error:
+                self.failure, state = error, {}
+            states.append(state)
+        return states
 
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         """A state goes to the next callback of its class, so that one may be added or removed between runs."""
-        names = [type(callback).__name__ for callback in self.callbacks]
+        names = callback_names(self.callbacks)
         stored_names = self.stored_names or names  # the first release stored none, and went by position
         was_renamed = len(stored_names) == len(names) and sorted(stored_names) != sorted(names)
         unclaimed = list(range(len(names)))

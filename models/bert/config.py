@@ -48,6 +48,8 @@ class EncoderData(DataConfig):
 
 
 class EncoderConfig(TransformerConfig):
+    """The encoder's keys, which pre-training and every head share. `facts` names the sizes that may be `auto`."""
+
     fixed_on_resume = ("num_heads", "norm_first")
     data: ClassVar[type[EncoderData]]
     facts: ClassVar[dict[str, str]] = {"vocab_size": "vocab_size", "max_position_embeddings": "max_seq_length"}
@@ -77,6 +79,8 @@ class EncoderConfig(TransformerConfig):
 
 
 class BertData(EncoderData):
+    """Pre-training's data sections, which also say how tokens are masked."""
+
     processors = ("BertCSVDataProcessor", "BertCSVDynamicMaskDataProcessor", "BertHDF5DataProcessor")
     no_effect = (
         *DataConfig.no_effect,
@@ -110,6 +114,8 @@ class BertData(EncoderData):
 
 
 class BertConfig(EncoderConfig):
+    """The encoder's keys, and those of the two pre-training heads."""
+
     data = BertData
 
     disable_nsp: bool = False

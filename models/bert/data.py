@@ -21,7 +21,7 @@ from .rows import INPUTS, Rows, loader
 MASKED = ("labels", "masked_lm_positions", "masked_lm_mask")
 
 
-class MaskedRows(Rows):
+class MaskedRows(Rows[BertData, BertConfig]):
     """Rows whose tokens are masked afresh in each epoch, unless the folder comes masked."""
 
     def __init__(self, folder: Path, data: BertData, model: BertConfig) -> None:

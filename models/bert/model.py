@@ -37,6 +37,8 @@ def output_layer(config: EncoderConfig, size: int) -> nn.Linear:
 
 
 class Encoder(nn.Module):
+    """Token, position and segment embeddings, then a stack of bidirectional blocks."""
+
     def __init__(self, config: EncoderConfig, pooled: bool, segments: int) -> None:
         super().__init__()
         self.config, normal = config, truncated_normal(config.initializer_range)
@@ -95,6 +97,8 @@ class BertBase(nn.Module):
 
 @reads(BertConfig)
 class BertForPretraining(BertBase):
+    """The encoder with a head that predicts masked tokens, and one that tells whether the second text follows."""
+
     def __init__(self, params: BertConfig | Params) -> None:
         config = BertConfig.read(params, "model")
         super().__init__(config, pooled=not config.disable_nsp, segments=0 if config.disable_nsp else 2)

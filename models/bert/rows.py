@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from torch.utils.data import DataLoader
@@ -13,8 +13,8 @@ from modelzoo.errors import InputError
 from modelzoo.kit.config import Params, as_params
 from modelzoo.kit.data import (
     CsvTable,
+    RowTable,
     Shards,
-    Table,
     TokenDataset,
     Tokenizer,
     padded,
@@ -23,18 +23,22 @@ from modelzoo.kit.data import (
     word_pieces,
 )
 
-from .config import EncoderConfig
+from .config import EncoderConfig, EncoderData
 
 INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
-class Rows(TokenDataset[Table]):
+Data = TypeVar("Data", bound=EncoderData)
+Config = TypeVar("Config", bound=EncoderConfig)
+
+
+class Rows(TokenDataset[RowTable], Generic[Data, Config]):
     """One folder's rows for the encoder. Each task adds its labels in `columns`."""
 
     padding: Mapping[str, int] = {}  # zeros, which `attention_mask` hides
     per_token: tuple[str, ...] = INPUTS  # the features that have the length as their second axis
 
-    def __init__(self, folder: Path, data: Any, model: Any) -> None:
+    def __init__(self, folder: Path, data: Data, model: Config) -> None:
         self.folder, self.data, self.model = folder, data, model
         self.trims = data.group_by_length
         table = self.open_table()
@@ -48,7 +52,7 @@ class Rows(TokenDataset[Table]):
         if data.vocab_file and not self.assets:
             self.assets = self.tokenizer.assets
 
-    def open_table(self) -> Table:
+    def open_table(self) -> RowTable:
         if any(self.folder.glob("*.h5")) or not (self.folder / "meta.dat").exists():
             return Shards(self.folder)
         return CsvTable(self.folder, self.from_csv, {})
@@ -99,13 +103,11 @@ class Rows(TokenDataset[Table]):
 
     def check_labels(self, key: str, size: int) -> None:
         if (needed := len(self.info().labels)) > size:
-            raise InputError(
-                f"model.{key} is {size}, but {self.folder} has {needed} labels. Set it to that, or to auto."
-            )
+            raise InputError(f"model.{key} is {size}, but {self.folder} has {needed} labels. Set it to that number.")
 
 
 def loader(
-    params: Params, name: str, config: type[EncoderConfig], rows: Callable[[Path, Any, Any], Rows]
+    params: Params, name: str, config: type[EncoderConfig], rows: Callable[..., Rows[Any, Any]]
 ) -> DataLoader[Any] | None:
     params = as_params(params, name)
     data, model = config.data.read(params, name), config.read(params, "model")

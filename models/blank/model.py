@@ -9,6 +9,8 @@ from modelzoo.common.pytorch.metrics import AccuracyMetric
 
 
 class Model(nn.Module):
+    """Two linear layers that classify a point."""
+
     def __init__(self, params: dict[str, Any]) -> None:
         super().__init__()
         width = params["model"]["hidden_size"]

@@ -21,6 +21,8 @@ from modelzoo.kit.config import (
 
 
 class MnistConfig(Section):
+    """The `model` section."""
+
     no_effect = ("to_float16",)
 
     depth: Count | None = Field(None, le=10_000)
@@ -55,6 +57,8 @@ class MnistConfig(Section):
 
 
 class MnistData(DataConfig):
+    """The data sections, for MNIST's IDX files."""
+
     processors = ("MNISTDataProcessor",)
     no_effect = (*DataConfig.no_effect, "to_float16")
 

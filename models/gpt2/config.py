@@ -26,6 +26,8 @@ from modelzoo.kit.config import (
 
 
 class GPTConfig(TransformerConfig):
+    """The `model` section, for GPT-2 and GPT-3."""
+
     fixed_on_resume = ("num_heads", "position_embedding_type", "rotary_dim")
     old_spellings = {"use_rms_norm": OldSwitch(True, "norm_type", "rmsnorm")}
 
@@ -82,6 +84,8 @@ class GPTConfig(TransformerConfig):
 
 
 class GPTData(DataConfig):
+    """The data sections, for a corpus or for ready-made rows."""
+
     processors = ("GptHDF5DataProcessor", "GptHDF5MapDataProcessor")
 
     max_sequence_length: Positive | None = None

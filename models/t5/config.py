@@ -26,6 +26,8 @@ from modelzoo.kit.config import (
 
 
 class T5Config(Section):
+    """The `model` section, for T5 and the original Transformer."""
+
     no_effect = ("attention_softmax_fp32",)
     fixed_on_resume = ("num_heads", "use_pre_encoder_decoder_layer_norm")
     old_spellings = {"use_t5_layer_norm": OldSwitch(False, "norm_type", "layernorm")}
@@ -117,6 +119,8 @@ class T5Config(Section):
 
 
 class T5Data(DataConfig):
+    """The data sections, for a corpus or for sentence pairs."""
+
     processors = ("T5DynamicDataProcessor", "TransformerDynamicDataProcessor", "T5HDF5DataProcessor")
     no_effect = (
         *DataConfig.no_effect,

@@ -27,6 +27,8 @@ Norm = Literal["batchnorm2d", "batchnorm3d", "group", "group_instance", "instanc
 
 
 class UNetConfig(Section):
+    """The `model` section, for images or volumes."""
+
     auto_by_default = ("num_classes", "input_channels")
     fixed_on_resume = ("downscale_method", "downscale_first_conv", "residual_blocks")
 
@@ -121,6 +123,8 @@ class UNetConfig(Section):
 
 
 class UNetData(DataConfig):
+    """The data sections, with cropping and augmentation."""
+
     processors = (
         "Hdf5DataProcessor",
         "SeverstalBinaryClassDataProcessor",

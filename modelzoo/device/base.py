@@ -46,6 +46,18 @@ class Compiled(NamedTuple):
     report: Report | None  # None from a device that runs eagerly
 
 
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module has its own mode again, which `model.train()` would not give it."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
 class Device(ABC):
     """Holds one model and runs its steps.
 
@@ -58,6 +70,7 @@ class Device(ABC):
     mixed_dtype: str | None = None  # the 16-bit dtype really in use
     host = torch.device("cpu")  # where weights and batches are kept
     asynchronous = False  # whether reading a result stalls work that is still queued
+    is_capturing = False  # whether a step's Python code is running once, to stand for all later steps
     ranks = Ranks()
     weights = Weights()
 

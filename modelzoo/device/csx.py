@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from modelzoo.console import log
-from modelzoo.device.base import Compiled, Device, Workload
+from modelzoo.device.base import Compiled, Device, Workload, in_eval_mode
 from modelzoo.device.emulator import contract
 from modelzoo.device.emulator.compiler.cache import PlanCache
 from modelzoo.device.emulator.compiler.compiling import compile
@@ -140,7 +140,7 @@ class Emulator(Device):
     def _capture_workload(self, workload: Workload) -> tuple[contract.Form, Program]:
         with ExitStack() as stack:
             if not workload.training:
-                stack.enter_context(_in_eval_mode(self.model))
+                stack.enter_context(in_eval_mode(self.model))
             inputs = workload.example()
             form = contract.form_of(inputs)
             key = self._key(workload.step, workload.training, form)
@@ -230,7 +230,11 @@ class Emulator(Device):
     def _capture(self, key: ProgramKey, inputs: Inputs, batch_size: int | None = None) -> CapturedProgram:
         added = [hook for hook in module_hooks(self.model) if hook not in self._hooks_as_built]
         changed_hooks = hooks_changed_by(self.model, added)
-        program = capture(self.model, key.call.step, inputs, key.call.backward, batch_size)
+        self.is_capturing = True
+        try:
+            program = capture(self.model, key.call.step, inputs, key.call.backward, batch_size)
+        finally:
+            self.is_capturing = False
         if names := changed_hooks():
             raise RunError(
                 f"The module hook {names[0]} records something in Python, but on {self.name} a hook runs only once, "
@@ -321,17 +325,6 @@ class Emulator(Device):
 
     def close(self) -> None:
         self._cleanup.close()
-
-
-@contextmanager
-def _in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 def _weight_demand(graph: Graph) -> tuple[int, frozenset[str]]:

@@ -14,6 +14,8 @@ Inputs = tuple[Any, ...]  # the batch first
 
 
 class HostCall(NamedTuple):
+    """A call of `on_host` that waits for the graph to have run."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

@@ -19,6 +19,8 @@ _CHUNK = 1 << 17  # elements that stay in cache between the passes of a rounding
 
 
 class Format(NamedTuple):
+    """A 16-bit floating-point format with one sign bit. The exponent has the bits that the mantissa leaves."""
+
     mantissa_bits: int
     bias: int
 

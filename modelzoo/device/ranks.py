@@ -4,6 +4,8 @@ from torch import Tensor
 
 
 class Ranks:
+    """This process's place among the run's, and the collectives on small host values. Every rank must make each call."""
+
     rank = 0
     size = 1
 

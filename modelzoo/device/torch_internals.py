@@ -116,6 +116,15 @@ def fan_in_and_fan_out(weight: Tensor) -> tuple[int, int]:
     return nn.init._calculate_fan_in_and_fan_out(weight)
 
 
+_MODULE_TABLES = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+
+
+def unsaved_attributes(module: nn.Module) -> dict[str, Any]:
+    """What a module holds beside torch's own tables, with the buffers that its `state_dict` leaves out."""
+    attributes = {name: value for name, value in vars(module).items() if name not in _MODULE_TABLES}
+    return attributes | {name: module._buffers[name] for name in sorted(module._non_persistent_buffers_set)}
+
+
 def tensor_holders(module: nn.Module) -> tuple[dict[str, Any], ...]:
     """The dicts that hold a module's own parameters, its buffers and its plain attributes."""
     return module._parameters, module._buffers, vars(module)

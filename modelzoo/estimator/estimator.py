@@ -31,6 +31,11 @@ InputFn = Callable[..., Any]
 
 
 class CerebrasEstimator:
+    """Trains, evaluates and predicts with a TensorFlow `model_fn`, through the interface of `tf.estimator.Estimator`.
+
+    Checkpoints are TensorFlow's own, in `model_dir`. With `use_cs`, the graph is also checked and planned for the device.
+    """
+
     def __init__(
         self,
         model_fn: Callable[..., Any],

@@ -6,7 +6,7 @@ from modelzoo.common.data.info import MASK_VALUES, DataInfo, Texts
 from modelzoo.common.data.manifest import fingerprint_of
 from modelzoo.common.data.permutation import permute
 from modelzoo.common.data.shards import Shards
-from modelzoo.common.data.text import Table, TokenDataset, without_padding
+from modelzoo.common.data.text import RowTable, TokenDataset, without_padding
 from modelzoo.common.data.tokenizer import Tokenizer, word_pieces
 from modelzoo.common.data.vendor_text import CsvTable, Lines, MemoryTable, literal, padded, read_meta, read_vocabulary
 from modelzoo.console import log
@@ -22,8 +22,8 @@ __all__ = [
     "MemoryTable",
     "Output",
     "Record",
+    "RowTable",
     "Shards",
-    "Table",
     "Texts",
     "TokenDataset",
     "Tokenizer",

@@ -26,10 +26,11 @@ class Net(nn.Module):
         super().__init__()
         self.first, self.norm, self.last = nn.Linear(8, 600), nn.BatchNorm1d(600), nn.Linear(600, 2)
         self.first.requires_grad_(False)
-        self.penalty, self.factors = 0.0, {"loss": 1.0}
+        self.penalty, self.factors, self._gain = 0.0, {"loss": 1.0}, 1.0
+        self.register_buffer("mask", torch.ones(600), persistent=False)
 
     def forward(self, batch):
-        hidden = self.norm(self.first(batch[0])).tanh()
+        hidden = self.norm(self.first(batch[0])).tanh() * self.mask * self._gain
         return (
             self.factors["loss"] * F.cross_entropy(self.last(hidden), batch[1]) + self.penalty * hidden.square().mean()
         )
@@ -99,6 +100,8 @@ CALLBACKS = {
     "mode": lambda: At(2, lambda trainer: trainer.model.norm.eval()),
     "attribute": lambda: At(2, lambda trainer: setattr(trainer.model, "penalty", 1.0)),
     "entry of a dict": lambda: At(2, lambda trainer: trainer.model.factors.update(loss=0.5)),
+    "private attribute": lambda: At(2, lambda trainer: setattr(trainer.model, "_gain", 0.3)),
+    "unsaved buffer": lambda: At(2, lambda trainer: trainer.model.mask[:300].zero_()),
     "attribute at every step": Anneal,
     "gradients": EditGradients,
     "gradient hook": GradientHook,
@@ -232,9 +235,51 @@ def test_state_that_cannot_be_saved_is_refused_before_the_first_step():
 
 def test_state_that_turns_unsavable_costs_no_training():
     recent = Recent([])
-    with pytest.raises(InputError, match="written without that state"):
-        train(recent, At(2, lambda trainer: setattr(recent, "losses", collections.deque())), model_dir="run")
-    assert Checkpoint("run/checkpoint_6.mdl").step == STEPS
+    with pytest.raises(InputError, match="A deque cannot be saved"):
+        train(recent, At(2, lambda trainer: setattr(recent, "losses", collections.deque())), model_dir="late")
+    del recent.losses
+    with pytest.raises(AttributeError, match="losses"):
+        train(recent, model_dir="broken")
+    assert Checkpoint("late/checkpoint_6.mdl").step == Checkpoint("broken/checkpoint_6.mdl").step == STEPS
+
+
+def test_what_on_checkpoint_changes_survives_a_resume(where):
+    class Shrinking(Callback):
+        def on_checkpoint(self, trainer, path):
+            trainer.model.last.weight.data.mul_(0.5)
+            trainer.optimizer.param_groups[0]["lr"] *= 0.1
+
+    def losses(**flags):
+        return train(Shrinking(), checkpoint_steps=2, **where, **flags).losses
+
+    losses(max_steps=4, model_dir="pieces")
+    assert losses(model_dir="pieces") == losses()
+
+
+def test_a_checkpoint_that_its_hook_only_reads_is_written_once():
+    class Noting(Callback):
+        def on_checkpoint(self, trainer, path):
+            files.append(path.stat().st_ino)
+
+    files = []
+    assert [train(Noting()).checkpoint.stat().st_ino] == files
+
+
+def test_holding_the_rate_where_it_is_counts_as_setting_it():
+    def hold(trainer):
+        for group in trainer.optimizer.param_groups:
+            group["lr"] = float(group["lr"])
+
+    schedule = ["optimizer.learning_rate={scheduler: Multiplicative, initial_learning_rate: 0.08, coefficient: 0.5}"]
+    assert [record["lr"] for record in train(At(2, hold), overrides=schedule).history] == [0.08, *[0.04] * 5]
+
+
+def test_a_hook_that_reads_the_step_is_refused_on_the_emulator():
+    def add_hook(trainer):
+        trainer.model.last.register_forward_hook(lambda module, inputs, output: output * trainer.step)
+
+    with pytest.raises(RunError, match=r"reads trainer\.step"):
+        train(At(0, add_hook), target_device="CSX")
 
 
 class Seen(Callback):

@@ -1,7 +1,10 @@
 """Results never belong to another run, and a library call leaves the process as it found it."""
 
+import argparse
+import itertools
 import json
 import shutil
+import sys
 import textwrap
 from pathlib import Path
 
@@ -9,6 +12,7 @@ import pytest
 from helpers import Line, fit, points, python, tiny, train
 from shard_helpers import make
 
+from modelzoo.common.run_utils import run
 from modelzoo.errors import InputError
 
 
@@ -34,6 +38,42 @@ def test_a_change_that_leaves_the_results_alone_is_only_listed(capsys):
     assert "runconfig.checkpoint_steps: unset -> 3" in capsys.readouterr().out
 
 
+def test_another_class_or_a_scripts_own_flag_makes_another_run(monkeypatch, capsys):
+    class Other(Line):
+        pass
+
+    fit(model_dir="run")
+    with pytest.raises(InputError, match="the model's class: Line -> Other"):
+        fit(Other, model_dir="run")
+
+    def script(scale):
+        parser = argparse.ArgumentParser(add_help=False)
+        parser.add_argument("--scale", type=float)
+        monkeypatch.setattr(sys, "argv", ["run.py", "--params", "run/params.yaml", "-o", "own", "--scale", scale])
+        return run(Line, points, extra_args_parser_fn=lambda: [parser])
+
+    assert script("1").losses == script("1").losses
+    with pytest.raises(SystemExit, match="2"):
+        script("9")
+    assert "runconfig.scale: 1.0 -> 9.0" in capsys.readouterr().err
+
+
+def test_a_tagger_is_scored_with_the_labels_of_its_checkpoint():
+    """The data lacks the model's last two tags, and guessing one of them is still a false entity."""
+
+    words = ["the", "loop", "ends", "when", "a", "value", "is", "false", "or", "an", "error", "comes"]
+    sentences = "\n".join(f"{first}\tO\n{second}\tB-a\n" for first, second in itertools.permutations(words, 2))
+
+    def metrics(labels, **flags):
+        make("tokens", {"words.txt": sentences}, labels=labels, max_seq_length=16)
+        params = tiny("bert/token_classifier", "train_input.data_dir=out", "eval_input.data_dir=out")
+        params["optimizer"]["learning_rate"] = 0
+        return train("bert/token_classifier", params, 1, model_dir="run", **flags).metrics
+
+    trained = metrics("O,B-a,B-b,I-b")
+    assert 0 < trained["eval/entity_f1"] < 1 and metrics("O,B-a", mode="eval") == trained
+
+
 def test_another_device_is_another_run_in_16_bits():
     fit(Line, points, "model.fp16_type=cbfloat16", model_dir="run")
     with pytest.raises(InputError, match="target_device: CPU -> CSX"):
@@ -43,9 +83,10 @@ def test_another_device_is_another_run_in_16_bits():
 def test_other_weights_do_not_replace_a_runs_metrics():
     own = fit(evaluate=points, model_dir="run").metrics
     other = fit(evaluate=points, seed=2)
-    foreign = fit(evaluate=points, model_dir="run", mode="eval", checkpoint_path=str(other.checkpoint))
+    shutil.copy(other.checkpoint, "run/baseline.mdl")
+    foreign = fit(evaluate=points, model_dir="run", mode="eval", checkpoint_path="run/baseline.mdl")
     assert foreign.metrics == other.metrics != own
-    assert foreign.history[-1]["other_weights"] == str(other.checkpoint)
+    assert foreign.history[-1]["other_weights"] == "run/baseline.mdl"
     assert fit(evaluate=points, model_dir="run").metrics == own
 
 

@@ -28,6 +28,14 @@ def sgd(**options):
     return weight, torch.optim.SGD([weight], 1.0, **options)
 
 
+def test_unsaved_attributes():
+    module = nn.BatchNorm1d(2)
+    module.register_buffer("mask", mask := torch.ones(2), persistent=False)
+    attributes = internals.unsaved_attributes(module)
+    assert attributes.pop("mask") is mask
+    assert attributes.keys() == {"num_features", "eps", "momentum", "affine", "track_running_stats"}
+
+
 def test_fans():
     assert internals.fan_in_and_fan_out(torch.empty(5, 3, 2, 2)) == (12, 20)
 

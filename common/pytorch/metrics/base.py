@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from modelzoo.device import on_host
-from modelzoo.device.torch_internals import tree_leaves, tree_map_only
+from modelzoo.device.torch_internals import tree_leaves, tree_map_only, unsaved_attributes
 
 
 @dataclass
@@ -86,8 +86,7 @@ def get_all_metrics(model: nn.Module) -> dict[str, CBMetric]:
     """Every metric in the model, also inside plain lists and dicts. A repeated name gets `_1`, `_2` and so on."""
     found: dict[str, CBMetric] = {}
     for module in model.modules():
-        held = [value for name, value in vars(module).items() if not name.startswith("_modules")]
-        for metric in [module, *tree_leaves(held)]:
+        for metric in [module, *tree_leaves(list(unsaved_attributes(module).values()))]:
             if isinstance(metric, CBMetric) and metric not in found.values():
                 name, repeats = metric.name, 0
                 while name in found:

@@ -30,6 +30,8 @@ SCHEDULES: dict[str, Any] = {
 
 
 class Tag(Section):
+    """A name for the parameters that match these globs, by which a schedule can pick them."""
+
     params: str | list[str]
     tag: str
 

@@ -6,7 +6,7 @@ is only the function `lr_at`.
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import accumulate, pairwise
 from typing import Any, Literal
@@ -46,6 +46,8 @@ _POSITIVE |= {"warmup_steps", "final_div_factor"}
 
 @dataclass(eq=False)
 class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
+    """The base of schedules. A subclass defines `lr_at`; it has no state but the step, so it resumes anywhere."""
+
     optimizer: Any
     param_group_tags: str | Sequence[str] | None = field(default=None, kw_only=True)
 
@@ -69,10 +71,14 @@ class LRScheduler(torch.optim.lr_scheduler.LRScheduler):
     def seek(self, step: int) -> None:
         """Set the rate for the update that follows `step` finished ones."""
         self.last_epoch = step
+        self.apply(step, self.optimizer.param_groups if self.optimizer else ())
+
+    def apply(self, step: int, groups: Iterable[dict[str, Any]]) -> None:
+        """Set that rate in those of the groups that have one of the schedule's tags, or in all if it has none."""
         tags = self.param_group_tags
         wanted = {tags} if isinstance(tags, str) else set(tags or ())
         rate = self.lr_at(step)
-        for group in self.optimizer.param_groups if self.optimizer else ():
+        for group in groups:
             if not wanted or wanted & set(group.get("tags", ())):
                 group["lr"] = self._group_rate(rate, group)
 

@@ -8,6 +8,8 @@ from ..config import EncoderConfig, EncoderData
 
 
 class ClassifierData(EncoderData):
+    """The classifier's data sections."""
+
     task, processors = "classify", ("SST2DataProcessor", "MNLIDataProcessor")
 
     is_training: bool | None = None
@@ -21,6 +23,8 @@ class ClassifierData(EncoderData):
 
 
 class ClassifierConfig(EncoderConfig):
+    """The encoder's keys, and those of the classification head."""
+
     data, facts = ClassifierData, EncoderConfig.facts | {"num_labels": "num_labels"}
 
     num_labels: Auto

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from modelzoo.errors import InputError
 from modelzoo.kit.config import Params, reads
-from modelzoo.kit.data import DataInfo, MemoryTable, Output, Record, Table, glue_rows
+from modelzoo.kit.data import DataInfo, MemoryTable, Output, Record, RowTable, glue_rows
 
 from ..rows import Rows, loader
 from .config import ClassifierConfig, ClassifierData
@@ -18,7 +18,7 @@ from .config import ClassifierConfig, ClassifierData
 MNLI_LABELS = {"entailment": 0, "neutral": 1, "contradiction": 2}
 
 
-class LabelledTexts(Rows):
+class LabelledTexts(Rows[ClassifierData, ClassifierConfig]):
     """Texts with a class or a number each, from shards or from GLUE's TSV files."""
 
     def __init__(self, folder: Path, data: ClassifierData, model: ClassifierConfig, training: bool) -> None:
@@ -30,7 +30,7 @@ class LabelledTexts(Rows):
                 f"{folder} has numbers to predict, so model.num_labels must be 1 or auto, not {model.num_labels}."
             )
 
-    def open_table(self) -> Table:
+    def open_table(self) -> RowTable:
         if not self.data.data_processor or not (self.folder / "train.tsv").exists():
             return super().open_table()
         files = [self.folder / "train.tsv"] if self.training else sorted(self.folder.glob("dev*.tsv"))

@@ -13,6 +13,8 @@ from .config import ClassifierConfig
 
 @reads(ClassifierConfig)
 class BertClassifier(BertBase):
+    """A linear layer on the pooled first token, for one label, several labels or a number."""
+
     architecture = "BertForSequenceClassification"
 
     def __init__(self, params: ClassifierConfig | Params) -> None:

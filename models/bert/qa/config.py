@@ -8,6 +8,8 @@ from ..config import EncoderConfig, EncoderData
 
 
 class QAData(EncoderData):
+    """Question answering's data sections."""
+
     task, processors = "qa", ("BertQADataProcessor",)
 
     def example_batch(self, params: Params) -> Any:
@@ -15,6 +17,8 @@ class QAData(EncoderData):
 
 
 class QAConfig(EncoderConfig):
+    """The encoder's keys, and the limit on a predicted answer."""
+
     data = QAData
 
     max_answer_length: Positive = 30

@@ -18,7 +18,7 @@ from .config import QAConfig, QAData
 from .metrics import best_spans
 
 
-class AnswerWindows(Rows):
+class AnswerWindows(Rows[QAData, QAConfig]):
     """Each question beside a window of its context. A long context gives several rows."""
 
     per_token = (*INPUTS, "offsets")

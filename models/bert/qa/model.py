@@ -16,6 +16,8 @@ from .metrics import AnswerScores
 
 @reads(QAConfig)
 class BertQA(BertBase):
+    """A linear layer that scores each token as an answer's start and as its end."""
+
     architecture = "BertForQuestionAnswering"
 
     def __init__(self, params: QAConfig | Params) -> None:

@@ -8,6 +8,8 @@ from ..config import EncoderConfig, EncoderData
 
 
 class TaggerData(EncoderData):
+    """The tagger's data sections."""
+
     task, processors = "tokens", ("BertTokenClassifierDataProcessor",)
 
     label_vocab_file: str | None = None
@@ -18,6 +20,8 @@ class TaggerData(EncoderData):
 
 
 class TaggerConfig(EncoderConfig):
+    """The encoder's keys, and those of the tagging head."""
+
     data, facts = TaggerData, EncoderConfig.facts | {"num_classes": "num_labels"}
 
     num_classes: Auto

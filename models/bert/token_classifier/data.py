@@ -19,7 +19,7 @@ from .config import TaggerConfig, TaggerData
 from .metrics import entities
 
 
-class TaggedWords(Rows):
+class TaggedWords(Rows[TaggerData, TaggerConfig]):
     """Sentences with a tag on each word's first piece."""
 
     per_token = (*INPUTS, "labels", "loss_mask")
@@ -36,7 +36,7 @@ class TaggedWords(Rows):
     def _label_ids(self) -> dict[str, int]:
         path = self.data.label_vocab_file or self.model.label_vocab_file
         try:
-            return dict(json.loads(Path(os.path.expandvars(path)).read_text(encoding="utf-8-sig")))
+            return dict(json.loads(Path(os.path.expandvars(path or "")).read_text(encoding="utf-8-sig")))
         except (OSError, TypeError, ValueError) as error:
             raise InputError(
                 f"label_vocab_file ({path}) must be a JSON file that maps each label to its id."

@@ -15,6 +15,8 @@ from .metrics import TagF1
 
 @reads(TaggerConfig)
 class BertTagger(BertBase):
+    """A linear layer on every token. Only the positions in `loss_mask` count."""
+
     architecture = "BertForTokenClassification"
 
     def __init__(self, params: TaggerConfig | Params) -> None:
@@ -26,7 +28,8 @@ class BertTagger(BertBase):
         self.f1 = TagF1(config.num_classes)
 
     def use_data(self, info: DataInfo) -> None:
-        self.f1.tags[: len(info.labels)] = info.labels
+        names = info.labels[: len(self.f1.tags)]
+        self.f1.tags[: len(names)] = names
 
     def logits(self, batch: Batch) -> Tensor:
         return self.classifier(self.dropout(self.bert(batch)))  # [B, L, classes]

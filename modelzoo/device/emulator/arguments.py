@@ -11,7 +11,7 @@ _NAMED = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.m
 
 
 class NotPlainData(TypeError):
-    pass
+    """An op was given an argument that a graph cannot hold."""
 
 
 def torch_name(constant: Any) -> str:

@@ -12,6 +12,8 @@ from modelzoo.errors import RunError
 
 
 class TensorForm(NamedTuple):
+    """What a graph fixes about one tensor of a batch."""
+
     dtype: str
     shape: tuple[int, ...]
 

@@ -33,6 +33,8 @@ CODES = {
 
 @dataclass(frozen=True)
 class Finding:
+    """One problem or note, with a stable code, the user's line and a fix."""
+
     code: str
     severity: Severity
     message: str

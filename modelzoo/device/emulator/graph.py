@@ -16,6 +16,8 @@ BYTES = {
 
 
 class Value(NamedTuple):
+    """One tensor of a graph, without its data."""
+
     shape: tuple[int, ...]
     dtype: str
     strides: tuple[int, ...]
@@ -31,6 +33,8 @@ class Value(NamedTuple):
 
 
 class Source(NamedTuple):
+    """The module and the line of the user's code that an op came from."""
+
     module: str = ""
     file: str = ""
     line: int = 0

@@ -159,6 +159,8 @@ def attention_backward(
 
 
 class FusedAttention(torch.autograd.Function):
+    """Attention as one op forward and one backward, so that a graph has a single node for each."""
+
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, causal: bool, scale: float

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 
 class Constants(NamedTuple):
+    """The figures of the rate estimate that are fitted to published runs."""
+
     efficiency: float = 0.196  # the share of the cores' peak that kernels sustain
     streaming_step_seconds: float = 0.0215  # a step's fixed cost, which is all that a tiny model pays
     pipeline_step_seconds: float = 0.00175

@@ -11,6 +11,8 @@ import numpy as np
 
 
 class Rectangle(NamedTuple):
+    """The cores of the fabric that one kernel gets."""
+
     x: int
     y: int
     width: int

@@ -7,6 +7,8 @@ KIB, TB = 1024, 10**12
 
 @dataclass(frozen=True)
 class System:
+    """The figures of one wafer-scale machine."""
+
     name: str
     fabric_width: int
     fabric_height: int

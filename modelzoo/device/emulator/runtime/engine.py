@@ -31,6 +31,8 @@ class Feed(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """What one run of a graph gives back."""
+
     outputs: list[Tensor]
     rebound: dict[str, Tensor]  # state that the step replaces by assignment
 

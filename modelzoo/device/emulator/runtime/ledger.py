@@ -16,6 +16,8 @@ _LAYERS_SHOWN = 8
 
 @dataclass
 class Tally:
+    """What rounding did to the values of one layer in one pass."""
+
     values: int = 0
     overflowed: int = 0
     examined: int = 0  # values other than zero, in the runs that count flushes
@@ -37,6 +39,8 @@ class Tally:
 
 
 class Ledger:
+    """Counts each layer's overflows and flushes over a run, and remembers the op that made the first inf or NaN."""
+
     def __init__(self, mixed_dtype: str | None) -> None:
         self.mixed_dtype, self.loss_scale, self.counts_flushes = mixed_dtype, 1.0, True
         self.first_fault: dict[str, Any] | None = None

@@ -12,6 +12,8 @@ _EXACT = ("_to_copy", "cat", "clone", "max_pool2d_with_indices", "neg", "relu", 
 
 
 class Rule(NamedTuple):
+    """Which of one op's arguments and results are rounded to 16 bits."""
+
     operands: list[int]  # positions of the arguments that the op reads as rounded copies
     rounded: list[int]  # positions of the results that are rounded
     watched: list[int]  # positions of the results that stay float32, and are only checked for inf and NaN
