@@ -59,10 +59,37 @@ class Dying(Callback):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+class Plateau(Callback):
+    """Decides by the loss, which must therefore be the same on every rank."""
+
+    def on_train_start(self, trainer):
+        self.scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(trainer.optimizer, factor=0.5, patience=0)
+
+    def on_step_end(self, trainer, loss):
+        self.scheduler.step(loss)
+
+    def on_checkpoint(self, trainer, path):
+        trainer.optimizer.param_groups[-1]["lr"] *= 0.9
+
+
+class Noise(Callback):
+    def on_before_update(self, trainer):
+        trainer.model.layer.weight.grad += torch.randn(1, 4)
+
+
+CALLBACKS = {"plateau": Plateau, "noise": Noise}
+
+
+def callback_case(name, **flags):
+    return fit(callbacks=[CALLBACKS[name]()], checkpoint_steps=2, **flags)
+
+
 if __name__ == "__main__":
     with console.command():
         for name, params, flags in json.loads(sys.argv[1]):
             if name in CASES:
                 own_case(name, **flags)
+            elif name in CALLBACKS:
+                callback_case(name, **flags)
             else:
                 train(name, params, callbacks=[Dying(flags.pop("dies_at", None))], **flags)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from modelzoo.common.checkpoints.file import Checkpoint
+from modelzoo.common.checkpoints.file import Checkpoint, collect
 from modelzoo.console import log
 from modelzoo.errors import InputError, count
 
@@ -87,3 +87,23 @@ def load_weights(
     else:  # the model shapes its own state dict, so it has to read it back too
         extra = (source.state("model_extra") if isinstance(source, Checkpoint) else None) or {}
         model.load_state_dict({name: source.weight(name) for name in shared} | extra, strict=False)
+
+
+Layout = dict[str, tuple[str, tuple[int, ...]]]  # by a weight's name: its first name if it is tied, and its shape
+
+
+def layout_of(model: nn.Module) -> Layout:
+    tensors, description = collect(model.state_dict(keep_vars=True), {})
+    return {name: (stored, tuple(tensors[stored].shape)) for name, stored in description["weights"].items()}
+
+
+def stored_layout(checkpoint: Checkpoint) -> Layout:
+    return {name: (checkpoint.header["weights"][name], shape) for name, shape in checkpoint.shapes.items()}
+
+
+def load_matching_weights(model: nn.Module, source: Checkpoint, write: Callable[[Tensor, Tensor], Any]) -> None:
+    """Copy in the weights that have the same name and shape on both sides, and pass over the rest."""
+    shapes = source.shapes
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if shapes.get(name) == tensor.shape:
+            write(tensor, source.weight(name))

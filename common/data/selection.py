@@ -67,7 +67,8 @@ class Selection(BatchDataset):
         if len(shapes := dict.fromkeys(tuple(column.shape[1:]) for column in columns)) > 1:
             raise InputError(
                 f"Samples of the shapes {' and '.join(str(list(shape)) for shape in shapes)} cannot share a batch. "
-                "Give the folders one size (crop_size or max_sequence_length), and leave group_by_length off."
+                "Give the folders one size (crop_size or max_sequence_length) and leave group_by_length off, "
+                "or set batch_size to 1."
             )
         return np.concatenate([np.asarray(column) for column in columns])
 

@@ -15,6 +15,7 @@ Changes = dict[KeyPath, str]  # each key's old and new value, as text
 
 _ONLY_PLACES = ("model_dir", "checkpoint_path", "load_checkpoint_states")
 _ONLY_SPEED = ("num_workers", "prefetch_factor", "persistent_workers", "micro_batch_size")
+_ONLY_LOGS = ("log_summaries", "log_loss_scale")
 _ROUNDING_KEYS = ("target_device", "cs_ip", "precision_opt_level")  # they matter in 16 bits; in float32 devices agree
 _DECIDING_KEYS = ("seed", "steps_per_epoch")  # the other keys of `RunConfig` say where, how long, and what to log
 
@@ -66,11 +67,17 @@ def warn_of_other_data(checkpoint: Checkpoint, inputs: Inputs) -> None:
         )
 
 
-def refuse_other_run(spec: RunSpec, checkpoint: Checkpoint, changes: Changes, other_data: bool) -> None:
+def refuse_other_run(spec: RunSpec, checkpoint: Checkpoint, changes: Changes, inputs: Inputs | None) -> None:
     """With no step left to take, the folder's losses would be returned for params or data that did not give them."""
-    found = {path: change for path, change in changes.items() if _changes_training(path, spec)}
-    if other_data:
+    found = {
+        path: change
+        for path, change in changes.items()
+        if _changes_training(path, spec) and not _spells_out_default(path, spec, checkpoint)
+    }
+    if inputs and data_has_changed(checkpoint, inputs):
         found["train_input",] = "the content of the data has changed"
+    elif inputs and inputs.training_fingerprints:  # the same content, wherever it now is
+        found.pop(("train_input", "data_dir"), None)
     stored_class = checkpoint.state("run", "class")
     if stored_class and spec.model.class_name:
         found |= differences(stored_class, spec.model.class_name, ("the model's class",))
@@ -84,6 +91,16 @@ def refuse_other_run(spec: RunSpec, checkpoint: Checkpoint, changes: Changes, ot
 def _changes_training(path: KeyPath, spec: RunSpec) -> bool:
     section, key = path[0], path[1] if path[1:] else None
     if section != "runconfig":
-        return section in ("model", "optimizer", "train_input") and key not in _ONLY_SPEED
+        return section in ("model", "optimizer", "train_input") and key not in _ONLY_SPEED + _ONLY_LOGS
     is_scripts_own_flag = key not in RunConfig.model_fields
     return is_scripts_own_flag or key in _DECIDING_KEYS or (key in _ROUNDING_KEYS and spec.precision.mixed_precision)
+
+
+def _spells_out_default(path: KeyPath, spec: RunSpec, checkpoint: Checkpoint) -> bool:
+    """Whether one side leaves a declared key out, and the other gives it its default."""
+    data = spec.model.train_data
+    schema = {"model": spec.model.config, "train_input": data.config if data else None}.get(str(path[0]))
+    if schema is None or len(path) != 2 or (field := schema.model_fields.get(str(path[1]))) is None:
+        return False
+    before, now = (params[str(path[0])].get(path[1], field.default) for params in (checkpoint.params, spec.resolved))
+    return before == now

@@ -7,10 +7,11 @@ from typing import Any, Literal
 from torch import Tensor
 
 from modelzoo.common.checkpoints import Checkpoint, file
+from modelzoo.common.checkpoints.weights import layout_of, load_weights, some, stored_layout
 from modelzoo.common.data.info import DataInfo
 from modelzoo.common.trainer import saving
 from modelzoo.common.trainer.callbacks import Callback, callback_names
-from modelzoo.common.trainer.edits import Edits
+from modelzoo.common.trainer.edits import Edits, reshaped_by_callbacks
 from modelzoo.common.trainer.optimization import CALLBACKS_OWN, Optimization
 from modelzoo.common.trainer.run import Run
 from modelzoo.common.trainer.starting import checkpoint_path
@@ -66,11 +67,22 @@ class Checkpointing:
     def restore_callbacks_work(self) -> None:
         """Call this after `on_train_start`."""
         source = self.source
+        if source and self.run.start.resumed and self._takes("model") and reshaped_by_callbacks(source):
+            self._load_callbacks_weights(source)
         if source and self._takes("optimizer"):
             self._check_callbacks_optimizer(source)
         self.edits.note_start(source.state("run", "edits") if source and self._takes("callbacks") else None)
         if source and self._takes("optimizer") and source.state("run", "optimizer") == self.optimization.name:
             self._restore_optimizer(source)
+
+    def _load_callbacks_weights(self, source: Checkpoint) -> None:
+        stored, present = stored_layout(source), layout_of(self.run.model)
+        if differing := [name for name in stored | present if stored.get(name) != present.get(name)]:
+            raise InputError(
+                f"A callback had added, renamed, replaced or tied weights in {source.path}, and this run's model "
+                f"differs in {some(differing)}. Make the same change in on_train_start, also when trainer.step is above 0."
+            )
+        load_weights(self.run.model, source, self.run.device.weights.write)
 
     def _check_callbacks_optimizer(self, source: Checkpoint) -> None:
         stored, name = source.state("run", "optimizer"), self.optimization.name
@@ -121,6 +133,8 @@ class Checkpointing:
         if failure := self.callback_states.failure:
             log.warning("%s was written without the state of one callback.", path)
             raise failure
+        if self.callbacks:
+            saving.check_replicas_agree(run.device, path)
         if run.device.ranks.leads and config.max_checkpoints:
             saving.prune(path, config.max_checkpoints)
         return path

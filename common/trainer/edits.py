@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from modelzoo.common.checkpoints.file import tensor_checksum
-from modelzoo.common.checkpoints.weights import some
+from modelzoo.common.checkpoints.file import Checkpoint, tensor_checksum
+from modelzoo.common.checkpoints.weights import layout_of, some
 from modelzoo.common.pytorch.metrics import CBMetric
 from modelzoo.common.trainer.callbacks import Callback, callback_names
 from modelzoo.common.trainer.optimization import Optimization
 from modelzoo.console import log
-from modelzoo.device.torch_internals import gradient_hooks, module_hooks, unsaved_attributes
+from modelzoo.device.torch_internals import gradient_hooks, module_hooks, tree_leaves, unsaved_attributes
 
 # A setting's kind, its owner (a weight's name, a module's path or a group's index), and its name.
 Setting = tuple[str, Any, str]
@@ -48,6 +48,7 @@ class Edits:
         self.optimization, self.callbacks = optimization, callbacks
         self.model = optimization.model
         self._built = self._started = self._settings() if callbacks else {}
+        self._built_layout = layout_of(self.model) if callbacks else {}
 
     def note_start(self, saved: dict[str, Any] | None) -> None:
         """Call this after `on_train_start`, with the `state_dict` of the checkpoint that is resumed."""
@@ -72,6 +73,7 @@ class Edits:
             "callbacks": callback_names(self.callbacks),
             "at_start": _storable(_changed(self._built, self._started)),
             "later": _storable(_changed(self._started, self._settings())),
+            "reshaped": layout_of(self.model) != self._built_layout,
             "schedulers": [scheduler.state_dict() for scheduler in self._schedulers()],
         }
 
@@ -136,10 +138,9 @@ class Edits:
         return kind != "code"
 
     def _schedulers(self) -> list[LRScheduler]:
-        """The learning rate schedulers that callbacks hold in attributes, alone or in a list."""
-        attributes = [value for callback in self.callbacks for value in getattr(callback, "__dict__", {}).values()]
-        attributes += [item for value in attributes if isinstance(value, list | tuple) for item in value]
-        return [value for value in attributes if isinstance(value, LRScheduler)]
+        """The learning rate schedulers that callbacks keep in attributes, alone or in lists and dicts."""
+        attributes = [list(getattr(callback, "__dict__", {}).values()) for callback in self.callbacks]
+        return [value for value in tree_leaves(attributes) if isinstance(value, LRScheduler)]
 
     def _restore_schedulers(self, states: list[dict[str, Any]]) -> None:
         schedulers = self._schedulers()
@@ -152,6 +153,25 @@ class Edits:
             return
         for scheduler, state in zip(schedulers, states, strict=True):
             scheduler.load_state_dict(state)
+
+
+def reshaped_by_callbacks(checkpoint: Checkpoint) -> bool:
+    """Whether callbacks had added, renamed, replaced or tied any of its weights or buffers."""
+    return bool(checkpoint.state("run", "edits", "reshaped"))
+
+
+def warn_of_unapplied_edits(checkpoint: Checkpoint) -> None:
+    """Only training has callbacks, so any other mode gets the stored weights in the model as it is built."""
+    saved = checkpoint.state("run", "edits")
+    edits = saved["at_start"] | saved["later"] if saved else {}
+    only_for_training = ("training", "gradient hooks")
+    felt = {
+        (kind, owner, name): value
+        for (kind, owner, name), value in edits.items()
+        if kind not in ("weight", "group") and name not in only_for_training
+    }
+    if felt:
+        log.warning("Training with callbacks had changed %s. Here the model is as model_fn builds it.", _listed(felt))
 
 
 def _attributes(path: str, module: nn.Module) -> Iterator[tuple[Setting, Any]]:

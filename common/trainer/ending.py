@@ -66,8 +66,7 @@ def finished_results(
         if checkpoint.state("run", "data"):  # only then is there something to compare the data with
             with suppress(MissingData):
                 opened = inputs()
-        other_data = opened is not None and changes.data_has_changed(checkpoint, opened)
-        changes.refuse_other_run(spec, checkpoint, changed, other_data)
+        changes.refuse_other_run(spec, checkpoint, changed, opened)
         metrics = _last_evaluation(spec, checkpoint, opened)
         is_owed = metrics is None or checkpoint.state("run", "evaluation") == "owed"
         if is_owed and _wants_evaluation(spec, start) and inputs().evaluation:
@@ -110,6 +109,11 @@ def owed_evaluation(checkpoint: Checkpoint, last: int, is_due: bool, is_recorded
 def write_last_evaluation(spec: RunSpec, inputs: Inputs, step: int, metrics: dict[str, float]) -> None:
     content = {"step": step, "params": _evaluation_params(spec.resolved), "data": inputs.evaluation_fingerprints}
     write_json(spec.model_dir / LAST_EVALUATION, content | {"metrics": without_nan(metrics)})
+
+
+def forget_last_evaluation(spec: RunSpec) -> None:
+    """Before training on, which may reach the same step again with other weights."""
+    (spec.model_dir / LAST_EVALUATION).unlink(missing_ok=True)
 
 
 def _last_evaluation(spec: RunSpec, checkpoint: Checkpoint, inputs: Inputs | None) -> dict[str, float] | None:

@@ -18,7 +18,7 @@ from modelzoo.common.trainer.batches import Batch, split, weigh, weighted_loss
 from modelzoo.common.trainer.callbacks import Callback, listeners
 from modelzoo.common.trainer.checkpointing import Checkpointing, EvaluationStatus
 from modelzoo.common.trainer.compiling import workload
-from modelzoo.common.trainer.ending import owed_evaluation, write_last_evaluation
+from modelzoo.common.trainer.ending import forget_last_evaluation, owed_evaluation, write_last_evaluation
 from modelzoo.common.trainer.evaluation import Evaluator, summed_metrics
 from modelzoo.common.trainer.optimization import Optimization
 from modelzoo.common.trainer.profile import Profile
@@ -115,13 +115,13 @@ class Trainer:
 
     def fit(self) -> None:
         config = self.config
-        self._begin()
         with (
             stop_requests() as requests,
             closing(self.stream),
             closing(self.profile),
             progress("train", self.last_step, self.step) as show,
         ):
+            self._begin()
             if config.save_initial_checkpoint and not self.run.start.resumed:
                 self.save()
             self._make_up_evaluation(requests)
@@ -139,7 +139,8 @@ class Trainer:
                 self._seconds += time.perf_counter() - began
                 if logs:
                     self.log(loss, values, collected)
-                self._notify("on_step_end", loss)
+                if listeners(self.callbacks, "on_step_end"):
+                    self._notify("on_step_end", self.device.ranks.sum(loss))
                 self.profile.step()
                 show(self.step, f"step {self.step}/{self.last_step}")
 
@@ -209,6 +210,8 @@ class Trainer:
 
     def _begin(self) -> None:
         self.reporter.rewind(self.step)
+        if self.step < self.last_step and self.device.ranks.leads:
+            forget_last_evaluation(self.run.spec)
         self.stepper.start()
         with self.stepper.host_access() if self.callbacks else nullcontext():
             with self._draws_undone_on_resume():

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from modelzoo.common.checkpoints import Checkpoint
+from modelzoo.common.checkpoints import Checkpoint, DamagedCheckpoint
 from modelzoo.common.checkpoints.conversion import Converted, converted
 from modelzoo.common.checkpoints.foreign import open_foreign
-from modelzoo.common.checkpoints.weights import load_weights
+from modelzoo.common.checkpoints.weights import load_matching_weights, load_weights
 from modelzoo.common.data.info import DataInfo
 from modelzoo.common.model_spec import ModelOffer
 from modelzoo.common.params.runconfig import RunConfig
 from modelzoo.common.params.view import Tracked
 from modelzoo.common.trainer import changes, randomness
+from modelzoo.common.trainer.edits import reshaped_by_callbacks, warn_of_unapplied_edits
 from modelzoo.common.trainer.inputs import Inputs
 from modelzoo.common.trainer.run_spec import RunSpec
 from modelzoo.common.trainer.starting import Start
@@ -54,13 +55,13 @@ class Run:
             source = converted(foreign, type(self.model).__name__, self.offer.conversion, self.offer.config)
         else:
             source = start.source
-        load_weights(
-            self.model,
-            source,
-            self.device.weights.write,
-            strict=not self.spec.config.disable_strict_checkpoint_loading,
-            heads=() if start.resumed else self.offer.head_prefixes,
-        )
+        if isinstance(source, Checkpoint) and start.resumed and self.spec.trains and reshaped_by_callbacks(source):
+            # The others exist only after `on_train_start`, and `Checkpointing` loads them then.
+            load_matching_weights(self.model, source, self.device.weights.write)
+        else:
+            self._load_all(source, heads=() if start.resumed else self.offer.head_prefixes)
+        if isinstance(source, Checkpoint) and not self.spec.trains:
+            warn_of_unapplied_edits(source)
         info = self.inputs.info.with_model(
             DataInfo(str(source.path), source.assets),
             new_task=self.spec.trains and not start.resumed,
@@ -72,6 +73,22 @@ class Run:
             "%s %s", "Resuming from" if start.resumed and self.spec.trains else "Loaded the weights of", source.path
         )
         return info
+
+    def _load_all(self, source: Checkpoint | Converted, heads: tuple[str, ...]) -> None:
+        strict = not self.spec.config.disable_strict_checkpoint_loading
+        try:
+            load_weights(self.model, source, self.device.weights.write, strict=strict, heads=heads)
+        except InputError as error:
+            if (
+                isinstance(source, Checkpoint)
+                and reshaped_by_callbacks(source)
+                and not isinstance(error, DamagedCheckpoint)
+            ):
+                raise InputError(
+                    f"A callback added, renamed or replaced weights of the model in {source.path}. To use them outside "
+                    "that training run, make the same change in model_fn."
+                ) from error
+            raise
 
 
 def build_run(spec: RunSpec, device: Device, start: Start, seed: int, open_inputs: Callable[[], Inputs]) -> Run:

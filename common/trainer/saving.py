@@ -59,6 +59,18 @@ def _read_along(tensors: dict[str, Tensor], read: Callable[[Tensor], Tensor]) ->
         read(tensors[name])
 
 
+def check_replicas_agree(device: Device, path: Path) -> None:
+    """DDP shares only gradients, so replicas that a callback has once changed differently stay apart."""
+    if device.ranks.size == 1:
+        return
+    checksums = "".join(file.tensor_checksum(device.weights.read(weight)) for weight in device.model.parameters())
+    if len(set(device.ranks.gather(checksums.encode()))) > 1:
+        raise RunError(
+            f"The ranks' weights have drifted apart, and {path} holds the first rank's. A callback must make the same "
+            "change on every rank: draw its random numbers from a generator of its own, with one seed."
+        )
+
+
 def set_aside_damaged(path: Path) -> None:
     """Only a damaged checkpoint can be where a new one goes, or the run would have resumed from it."""
     if path.exists():

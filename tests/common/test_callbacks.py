@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from helpers import Line, agree, fit, needs_gpu, points, serving
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from modelzoo.common.checkpoints import Checkpoint
@@ -80,6 +81,11 @@ class Anneal(Callback):
         trainer.model.penalty = 0.2 * trainer.step
 
 
+class Prune(Callback):
+    def on_train_start(self, trainer):
+        prune.l1_unstructured(trainer.model.last, "weight", 0.5)
+
+
 def set_rate(trainer):
     for group in trainer.optimizer.param_groups:
         group["lr"] = 0.01
@@ -105,6 +111,7 @@ CALLBACKS = {
     "attribute at every step": Anneal,
     "gradients": EditGradients,
     "gradient hook": GradientHook,
+    "prune": Prune,
     "own optimizer": OwnOptimizer,
     "torch scheduler": TorchScheduler,
 }
@@ -217,6 +224,22 @@ def test_what_a_resume_cannot_restore_is_said(capsys):
     train(At(2, set_rate), max_steps=3, model_dir="gone")
     assert train(model_dir="gone").history[-1]["lr"] == RATE
     assert "earlier callbacks are gone" in capsys.readouterr().out
+
+
+def test_weights_that_only_a_callback_makes_are_asked_for_by_name():
+    train(At(2, Prune().on_train_start), max_steps=3, model_dir="run")
+    with pytest.raises(InputError, match=r"last\.weight_mask.*same change in on_train_start"):
+        train(At(2, Prune().on_train_start), model_dir="run")
+    with pytest.raises(InputError, match="same change in model_fn"):
+        train(model_dir="run", mode="eval")
+
+
+def test_evaluating_says_that_a_callbacks_attributes_are_not_applied(capsys):
+    for name, warns in (("unfreeze and add", False), ("attribute", True)):
+        train(CALLBACKS[name](), model_dir=name)
+        train(model_dir=name, mode="eval")
+        assert ("had changed" in (out := capsys.readouterr().out)) == warns
+    assert "had changed penalty of the model" in out
 
 
 class Recent(Callback):

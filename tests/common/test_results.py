@@ -104,6 +104,21 @@ def test_a_finished_run_with_other_evaluation_params_evaluates_again():
     assert before != after == fit(Line, points, "eval_input.rows=12", evaluate=points).metrics
 
 
+def test_an_evaluation_does_not_outlive_its_weights():
+    fit(evaluate=points, model_dir="run").checkpoint.unlink()
+    faster = "optimizer.learning_rate=0.2"
+    fit(Line, points, faster, evaluate=points, model_dir="run", mode="train")
+    expected = fit(Line, points, faster, evaluate=points).metrics
+    assert fit(Line, points, faster, evaluate=points, model_dir="run").metrics == expected
+
+
+def test_another_spelling_of_the_same_run_is_not_refused():
+    shards_of("first")
+    first = on_shards(2).losses
+    same = tiny("gpt2", "train_input.data_dir=./out/", "model.use_ffn_bias=true", "optimizer.log_summaries=true")
+    assert train("gpt2", same, 2, model_dir="run", mode="train").losses == first
+
+
 def shards_of(word):
     make("lm", {"text.txt": " ".join(f"{word} {number}" for number in range(400))}, max_seq_length=16)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import FIVE, ROOT, agree, free_port, python, tiny, train
-from ranks_worker import CASES, own_case
+from ranks_worker import CASES, callback_case, own_case
 
 from modelzoo.common.checkpoints.file import Checkpoint
 from modelzoo.common.trainer import Results
@@ -118,6 +118,19 @@ def test_a_users_model_with_data_that_does_not_divide():
         own_case(case, model_dir=case)
         for how in ("ddp", "fsdp"):
             agree(numbers(f"{case}-{how}"), numbers(case))
+
+
+def test_callbacks_act_as_in_one_process_and_replicas_that_drift_stop_the_run():
+    jobs = [
+        ["plateau", None, {"model_dir": how, "distributed_strategy": how, "max_steps": steps}]
+        for how in ("ddp", "fsdp")
+        for steps in (4, 8)
+    ]
+    output = on_ranks(WORKER, json.dumps([*jobs, ["noise", None, {}]]), status=1)
+    assert "The ranks' weights have drifted apart" in output
+    callback_case("plateau", model_dir="alone")
+    for how in ("ddp", "fsdp"):
+        agree(numbers(how), numbers("alone"))
 
 
 def test_a_dead_rank_is_reported_and_the_restart_carries_on():

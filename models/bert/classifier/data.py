@@ -24,7 +24,6 @@ class LabelledTexts(Rows[ClassifierData, ClassifierConfig]):
     def __init__(self, folder: Path, data: ClassifierData, model: ClassifierConfig, training: bool) -> None:
         self.training = training if data.is_training is None else data.is_training
         super().__init__(folder, data, model)
-        self.check_labels("num_labels", model.num_labels)
         if self.table.manifest.get("regression") and model.num_labels > 1:
             raise InputError(
                 f"{folder} has numbers to predict, so model.num_labels must be 1 or auto, not {model.num_labels}."
@@ -63,6 +62,10 @@ class LabelledTexts(Rows[ClassifierData, ClassifierConfig]):
                 f"{self.folder} has the label {batch['labels'].max()}, but model.num_labels is {self.model.num_labels}."
             )
         return batch
+
+    def check_for_labels(self) -> None:
+        super().check_for_labels()
+        self.check_labels("num_labels", self.model.num_labels)
 
     def prediction_records(self, outputs: Iterator[Output], folder: Path, info: DataInfo) -> Iterator[Record]:
         names = info.labels or range(self.model.num_labels)

@@ -30,7 +30,6 @@ class TaggedWords(Rows[TaggerData, TaggerConfig]):
             self.assets = self.assets | {
                 "labels.json": json.dumps(sorted(self._label_ids, key=self._label_ids.__getitem__))
             }
-        self.check_labels("num_classes", model.num_classes)
 
     @cached_property
     def _label_ids(self) -> dict[str, int]:
@@ -46,6 +45,10 @@ class TaggedWords(Rows[TaggerData, TaggerConfig]):
         features = self.from_pieces(row["tokens"].split())
         labels = padded([self._label_ids[label] for label in row["labels"].split()], len(features["input_ids"]))
         return features | {"labels": labels, "loss_mask": features["attention_mask"]}
+
+    def check_for_labels(self) -> None:
+        super().check_for_labels()
+        self.check_labels("num_classes", self.model.num_classes)
 
     def prediction_records(self, outputs: Iterator[Output], folder: Path, info: DataInfo) -> Iterator[Record]:
         names = info.labels or [str(index) for index in range(self.model.num_classes)]
