@@ -23,6 +23,7 @@ from modelzoo.device.emulator.remote import wire
 from modelzoo.device.emulator.remote.connection import Connection
 from modelzoo.device.emulator.remote.session import ClientSession
 from modelzoo.device.emulator.tracing.capture import capture
+from modelzoo.device.kernels import fast_products
 from modelzoo.device.store import Store
 from modelzoo.errors import InputError, RunError
 
@@ -46,6 +47,7 @@ def test_every_way_to_run_agrees_and_resumes_on_the_others(name, address):
 
 
 @pytest.mark.parametrize("optimizer", ["AdamW", "Adagrad", "Adafactor", "Lamb"])
+@fast_products()  # the server is a command, so it has them
 def test_the_disk_store_and_the_server_keep_dropout_rounding_and_optimizer_state(optimizer, address):
     params = tiny("gpt2", "model.dropout_rate=0.1", "model.fp16_type=cbfloat16", "runconfig.mode=train")
     params["optimizer"] = {"optimizer_type": optimizer, "learning_rate": 0.01, "max_gradient_norm": 0.5}

@@ -137,6 +137,7 @@ def test_fast_products_leave_the_rest_to_torch(onednn):
 
 
 @pytest.mark.parametrize("device", ["CPU", "CSX"])
+@kernels.fast_products()
 def test_a_run_on_fast_products_agrees_and_resumes_exactly(onednn, device):
     with mock.patch.object(products, "LEAST_MULTIPLIES", math.inf):
         plain = train("gpt2", steps=4, device=device)
