@@ -17,7 +17,7 @@ QUICK := tests/release tests/test_crossed.py tests/test_imports.py tests/common 
 	tests/data_preprocessing/test_tasks.py $(addprefix tests/device/test_,compile.py kernels.py numerics.py) \
 	tests/cli/test_commands.py::test_bad_input_is_one_line_and_status_2
 SLOW := estimator vendor real_text real_tagged shipped every_model all_rows_give signal ten_and_ten \
-	logs_and_summaries workers_give gpt2_xl exit_status
+	logs_and_summaries workers_give gpt2_xl exit_status test_data_keys test_callbacks test_results written_back
 
 quick: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(QUICK) -k "test_ $(addprefix and not ,$(SLOW))"
