@@ -12,7 +12,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile --durations 5
 
-# Under two minutes on two cores: no TensorFlow, hub or ranks, and none of the tests whose names have a word in SLOW.
+# About two minutes on two cores: no TensorFlow, hub or ranks, and none of the tests whose names have a word in SLOW.
 QUICK := tests/release tests/test_crossed.py tests/test_imports.py tests/common tests/models/test_unet.py \
 	tests/data_preprocessing/test_tasks.py $(addprefix tests/device/test_,compile.py kernels.py numerics.py) \
 	tests/cli/test_commands.py::test_bad_input_is_one_line_and_status_2
