@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from modelzoo.common.checkpoints.conversion import Conversion
+from modelzoo.common.checkpoints.conversion import Architecture, Conversion
 from modelzoo.common.data.info import DataInfo
 from modelzoo.common.params import Params, Section
 from modelzoo.common.pytorch.generation import NextLogits
@@ -59,6 +59,10 @@ class ModelSpec:
             eval_data=DataSpec(eval_data_fn, schema_of(eval_data_fn)) if eval_data_fn else None,
             default_params=default_params_fn,
         )
+
+    @property
+    def architecture(self) -> Architecture | None:
+        return self.conversion.architecture if self.conversion else None
 
     @property
     def class_name(self) -> str | None:

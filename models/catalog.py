@@ -13,39 +13,44 @@ class Entry(NamedTuple):
 
     about: str
     code: str | None = None  # the folder, for a configuration of another model
-    hugging_face: tuple[str, str] | None = None  # its `model_type`, and how its architecture's name ends
+    hugging_face: str | None = None  # a regular expression over the names of transformers' classes
     vendor: tuple[str, str] | None = None  # part of a weight's name, and a key that only its params have
+    runs: bool = True  # or else it is only loaded and converted
 
 
-# Where several entries match, one that names an ending or a key wins over one that leaves it empty.
+_BERTS = "(Bert|Roberta|XLMRoberta|DistilBert)"
+# Where several entries match the vendor's weights, one that names a key wins over one that leaves it empty.
 CATALOG = {
     "fc_mnist": Entry("a fully connected network for digits", vendor=("fc_layers", "")),
-    "bert": Entry("BERT pre-training", hugging_face=("bert", ""), vendor=("bert_encoder", "")),
+    "bert": Entry("BERT pre-training", hugging_face=f"{_BERTS}For(PreTraining|MaskedLM)", vendor=("bert_encoder", "")),
     "bert/classifier": Entry(
         "BERT for classification or regression",
-        hugging_face=("bert", "ForSequenceClassification"),
+        hugging_face=f"{_BERTS}ForSequenceClassification",
         vendor=("bert.", "num_labels"),
     ),
     "bert/token_classifier": Entry(
-        "BERT for tagging words", hugging_face=("bert", "ForTokenClassification"), vendor=("bert.", "num_classes")
+        "BERT for tagging words", hugging_face=f"{_BERTS}ForTokenClassification", vendor=("bert.", "num_classes")
     ),
     "bert/qa": Entry(
-        "BERT for extractive question answering", hugging_face=("bert", "ForQuestionAnswering"), vendor=("bert.", "")
+        "BERT for extractive question answering", hugging_face=f"{_BERTS}ForQuestionAnswering", vendor=("bert.", "")
     ),
-    "gpt2": Entry("GPT-2", hugging_face=("gpt2", ""), vendor=("transformer_decoder", "")),
+    "bert/encoder": Entry("BERT's encoder with no head", hugging_face=f"{_BERTS}Model", runs=False),
+    "gpt2": Entry("GPT-2", hugging_face="GPT2(LMHead)?Model", vendor=("transformer_decoder", "")),
     "gpt3": Entry("GPT-3 and Cerebras-GPT, as configurations of gpt2", code="gpt2"),
-    "t5": Entry("T5", hugging_face=("t5", ""), vendor=("decoder_embeddings", "")),
+    "t5": Entry(
+        "T5", hugging_face="T5(ForConditionalGeneration|WithLMHeadModel|Model)", vendor=("decoder_embeddings", "")
+    ),
     "transformer": Entry("the original Transformer, as a configuration of t5", code="t5"),
     "unet": Entry("UNet for 2-D and 3-D segmentation", vendor=("unet_blocks", "")),
 }
-MODELS = {name: entry.about for name, entry in CATALOG.items()}
+MODELS = {name: entry.about for name, entry in CATALOG.items() if entry.runs}
 FORKABLE = [name for name, entry in CATALOG.items() if "/" not in name and not entry.code]
 _ROOT = Path(modelzoo.__file__).parent
 
 
 def model_folder(name: str) -> ModelFolder:
     if name not in CATALOG:
-        raise InputError(f"There is no model {name!r}. {suggest(name, CATALOG)}")
+        raise InputError(f"There is no model {name!r}. {suggest(name, MODELS)}")
     return ModelFolder(_ROOT / "models" / (CATALOG[name].code or name))
 
 

@@ -1,6 +1,7 @@
 """Opening weights of any format as a model."""
 
 import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from modelzoo.common.checkpoints.conversion import Converted, converted
 from modelzoo.common.checkpoints.file import Checkpoint
 from modelzoo.common.checkpoints.foreign import Foreign, open_foreign
-from modelzoo.common.checkpoints.weights import load_weights
+from modelzoo.common.checkpoints.stored_model import StoredModel
+from modelzoo.common.checkpoints.weights import WeightsDiffer, load_weights
 from modelzoo.common.model_spec import ModelFn, ModelOffer, ModelSpec
 from modelzoo.common.params import Params, load_params
 from modelzoo.common.params.load import Source, as_params
@@ -49,15 +51,26 @@ def model_name(source: Checkpoint | Foreign, section: Mapping[str, Any]) -> str:
 
 def _hugging_face_name(source: Foreign) -> str:
     model_type = source.config.get("model_type")
-    architecture = "".join(source.config.get("architectures") or ())
-    signs = {name: entry.hugging_face for name, entry in CATALOG.items() if entry.hugging_face}
-    endings = {
-        name: ending for name, (kind, ending) in signs.items() if kind == model_type and architecture.endswith(ending)
+    conversions = {
+        name: model_folder(name).module("model").build_model.conversion
+        for name, entry in CATALOG.items()
+        if entry.hugging_face
     }
-    if not endings:
-        supported = ", ".join(dict.fromkeys(kind for kind, _ in signs.values()))
+    takers = [name for name, conversion in conversions.items() if conversion.for_model_type(model_type)]
+    if not takers:
+        types = (one.model_type for conversion in conversions.values() for one in (conversion, *conversion.relatives))
+        supported = ", ".join(dict.fromkeys(types))
         raise InputError(f"{source.path} is a {model_type} model. Of Hugging Face's, {supported} are supported.")
-    return max(endings, key=lambda name: bool(endings[name]))
+    if not source.architecture:  # older configs do not name the class
+        has_head = any(name.startswith(("cls.", "lm_head.", "vocab_")) for name in source.shapes)
+        return takers[0] if has_head else takers[-1]
+    for name in takers:
+        if re.fullmatch(CATALOG[name].hugging_face or "", source.architecture):
+            return name
+    raise InputError(
+        f"{source.path} is a {source.architecture}, which is unsupported. To start a run from the weights that it shares "
+        f"with {takers[0]}, pass it as --checkpoint_path with --disable_strict_checkpoint_loading."
+    )
 
 
 def _vendor_name(source: Foreign, section: Mapping[str, Any]) -> str:
@@ -83,29 +96,35 @@ class _SkipDraws(TorchFunctionMode):
 
 
 def open_model(source: str, params: Source | None = None, model_fn: ModelFn | None = None) -> Opened:
-    stored = open_source(source)
-    given = (
-        Params()
-        if params is None
-        else as_params(params, "model")
-        if isinstance(params, Mapping)
-        else load_params(params)
-    )
+    stored, given = open_source(source), _given_params(params)
     base = _stored_params(stored, has_others=bool(given))
     merged = {**base, **plain(given)}
     merged["model"] = {**base.get("model", {}), **plain(given.get("model", {}))}
 
-    is_reference_model = model_fn is None
-    spec = ModelSpec.of(model_fn or model_folder(model_name(stored, merged["model"])).module("model").build_model)
+    name = None if model_fn else model_name(stored, merged["model"])
+    spec = ModelSpec.of(model_fn or model_folder(str(name)).module("model").build_model)
     if isinstance(stored, Foreign) and stored.kind == "hugging_face":
         merged["model"] = _hugging_face_keys(spec, stored) | merged["model"]
     # A user's model may draw tensors that its checkpoint does not hold, so only ours skip their draws.
-    with torch.random.fork_rng(devices=[]), _SkipDraws() if is_reference_model else torch.device("cpu"):
+    with torch.random.fork_rng(devices=[]), _SkipDraws() if name else torch.device("cpu"):
         model = spec.build(Params(merged, given.problems))
 
     weights = stored if isinstance(stored, Checkpoint) else _without_other_heads(model, stored)
-    load_weights(model, weights)
+    try:
+        load_weights(model, weights)
+    except WeightsDiffer as error:
+        fix = (
+            "Give params that fit them." if given else "The weights do not match their own settings: fetch them again."
+        )
+        fix = "Name the code that made them." if model_fn else fix
+        raise InputError(f"{error.problem} {fix}") from error
     return Opened(model.eval(), merged, weights)
+
+
+def _given_params(params: Source | None) -> Params:
+    if params is None:
+        return Params()
+    return as_params(params, "model") if isinstance(params, Mapping) else load_params(params)
 
 
 def _stored_params(stored: Checkpoint | Foreign, has_others: bool) -> dict[str, Any]:
@@ -121,11 +140,9 @@ def _stored_params(stored: Checkpoint | Foreign, has_others: bool) -> dict[str, 
 
 
 def _hugging_face_keys(spec: ModelSpec, stored: Foreign) -> dict[str, Any]:
-    conversion = spec.conversion
-    if not (conversion and conversion.from_config and conversion.model_type == stored.config.get("model_type")):
+    if not (theirs := StoredModel.of(stored, spec.conversion).settings):
         folder = Path(inspect.getfile(spec.model_fn)).parent
         raise InputError(f"{folder} cannot take the Hugging Face model {stored.path}.")
-    theirs = conversion.from_config(stored.config, stored.shapes)
     return {key: value for key, value in theirs.items() if spec.config is None or key in spec.config.model_fields}
 
 

@@ -5,11 +5,15 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from safetensors.torch import save_file
+from tokenizers.processors import TemplateProcessing
 
 from modelzoo.common.checkpoints import file
 from modelzoo.common.data.tokenizer import Tokenizer
+from modelzoo.common.data.tokenizer_settings import SETTINGS
 from modelzoo.common.model_spec import ModelOffer
+from modelzoo.common.pytorch.generation_config import GENERATION_CONFIG, GenerationConfig
 from modelzoo.console import log
 from modelzoo.errors import InputError
 from modelzoo.files import write_json, write_text
@@ -27,6 +31,8 @@ def write_checkpoint(opened: Opened, assets: dict[str, str], path: Path) -> None
 def write_hugging_face(opened: Opened, assets: dict[str, str], folder: Path) -> None:
     model = opened.model
     conversion = ModelOffer.of(model).conversion
+    if conversion and conversion.exported_type:
+        conversion = conversion.for_model_type(conversion.exported_type(model.config))
     if not (conversion and conversion.hugging_face and conversion.to_config):
         raise InputError(f"transformers has no counterpart of {type(model).__name__}. For our format, end DST in .mdl.")
     tensors: dict[str, Any] = {}
@@ -40,17 +46,21 @@ def write_hugging_face(opened: Opened, assets: dict[str, str], folder: Path) -> 
     if refusal:
         raise refusal
     config |= {"model_type": conversion.model_type, "dtype": "float32"}
-    if labels := json.loads(assets.get("labels.json", "[]")):
-        config |= {"id2label": dict(enumerate(labels)), "label2id": {label: i for i, label in enumerate(labels)}}
+    if "id2label" in config:  # the head may have more outputs than there are names
+        config["id2label"] |= dict(zip(config["id2label"], json.loads(assets.get("labels.json", "[]")), strict=False))
+        config["label2id"] = {label: index for index, label in config["id2label"].items()}
 
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         if "tokenizer.json" in assets:
-            config |= _write_tokenizer(Tokenizer.from_assets(assets), conversion.model_type, partial)
+            ids = _write_tokenizer(assets, conversion.model_type, partial)
+            config |= {key: index for key, index in ids.items() if config.get(key) is None}
         else:
             log.warning("The source has no tokenizer, so the folder has none. Add one with --tokenizer.")
+        if ModelOffer.of(model).decoding:
+            config |= _write_generation_config(assets, config, partial)
         write_json(partial / "config.json", config)
         save_file(tensors, partial / "model.safetensors", {"format": "pt"})
         partial.replace(folder)
@@ -58,23 +68,40 @@ def write_hugging_face(opened: Opened, assets: dict[str, str], folder: Path) -> 
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write_tokenizer(tokenizer: Tokenizer, model_type: str | None, folder: Path) -> dict[str, Any]:
+def _write_tokenizer(assets: dict[str, str], model_type: str | None, folder: Path) -> dict[str, Any]:
     """Returns the token ids that belong in config.json."""
-    from tokenizers.processors import TemplateProcessing
-
-    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.config}
-    eos, backend = tokenizer.roles.get("eos"), type(tokenizer.backend).from_str(tokenizer.definition)
-    ids = {
-        "eos_token_id": eos,
-        "bos_token_id": eos if model_type == "gpt2" else None,
-        "pad_token_id": tokenizer.roles.get("pad"),
+    tokenizer = Tokenizer.from_assets(assets)
+    backend = tokenizers.Tokenizer.from_str(tokenizer.definition)
+    settings = json.loads(assets.get(SETTINGS, "{}")) | {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        **tokenizer.config,
     }
     settings["model_input_names"] = ["input_ids", *["token_type_ids"] * (model_type == "bert"), "attention_mask"]
+    eos = tokenizer.roles.get("eos")
+    ids = {"eos_token_id": eos, "bos_token_id": tokenizer.roles.get("bos"), "pad_token_id": tokenizer.roles.get("pad")}
+    if model_type == "gpt2":
+        ids["bos_token_id"] = tokenizer.roles.get("bos", eos)
+        if settings.pop("add_bos_token", False) and (bos := ids["bos_token_id"]) is not None:
+            start = backend.id_to_token(bos)
+            backend.post_processor = TemplateProcessing([start, "$A"], [start, "$A", start, "$B"], [(start, bos)])
     if model_type == "t5" and eos is not None:
         ids |= {"decoder_start_token_id": tokenizer.decoder_start_id, "pad_token_id": tokenizer.pad_id}
-        settings.setdefault("pad_token", settings["eos_token"])
-        end = [(settings["eos_token"], eos)]
-        backend.post_processor = TemplateProcessing(["$A", end[0][0]], ["$A", end[0][0], "$B", end[0][0]], end)
+        end = settings["eos_token"]
+        settings.setdefault("pad_token", end)
+        backend.post_processor = TemplateProcessing(["$A", end], ["$A", end, "$B", end], [(end, eos)])
     write_text(folder / "tokenizer.json", backend.to_str())
     write_json(folder / "tokenizer_config.json", settings)
+    return ids
+
+
+def _write_generation_config(assets: dict[str, str], config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The settings that came with the weights, with today's token ids. Returns those that config.json still lacks."""
+    stored = json.loads(assets.get(GENERATION_CONFIG, "{}"))
+    stored.pop("_from_model_config", None)  # which lets transformers make the file again from config.json
+    ids = {key: index for key, index in config.items() if key.endswith("_token_id") and index is not None}
+    if config.get("decoder_start_token_id", 0) is None:
+        ids["decoder_start_token_id"] = 0
+    stop_ids = GenerationConfig.from_assets(assets, "the model").stop_ids(ids.get("eos_token_id"))
+    stops = {"eos_token_id": stop_ids if len(stop_ids) > 1 else stop_ids[0]} if stop_ids else {}
+    write_json(folder / GENERATION_CONFIG, ids | stored | stops)
     return ids

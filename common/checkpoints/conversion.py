@@ -1,7 +1,7 @@
 """Translating weights and settings between a model of ours and other formats, by the model's own tables."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +10,13 @@ from torch import Tensor
 
 from modelzoo.common.checkpoints.foreign import Foreign
 from modelzoo.common.params import Section
+from modelzoo.common.pytorch.layers.activations import PLAIN
 from modelzoo.console import log
 from modelzoo.errors import InputError
+
+_ACTIVATION_SPELLINGS = {"gelu_python": "gelu"} | dict.fromkeys(
+    ("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate"), "gelu_new"
+)
 
 
 def _rename(name: str, source: str, target: str) -> str | None:
@@ -55,6 +60,26 @@ class Names:
         raise InputError(f"The weight {name} has no counterpart in transformers. Add it to the table in convert.py.")
 
 
+@dataclass(frozen=True)
+class Architecture:
+    """Which of a model's keys belong to its weights, so that a run from stored weights takes them from there."""
+
+    keys: tuple[str, ...] = ()  # those that size the weights, or change what they compute
+    defaults: tuple[str, ...] = ()  # those that a Hugging Face model suggests, and any params file may change
+    vocabulary: str | None = None  # the key that counts tokens
+    spare_rows: str | None = None  # a key that adds further rows after theirs
+    token_tables: tuple[str, ...] = ()  # how the names start of the weights with a row for each token
+    class_keys: tuple[str, ...] = ()  # the key that counts classes; each task that shares the weights has its own
+    class_layer: tuple[str, ...] = ()  # how the names start of the weights with a row for each class
+    head_keys: tuple[str, ...] = ()  # those that come with a head that is kept
+    # From a stored `model` section, the keys that it leaves unset and whose default differs between tasks.
+    implied: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
+
+    def class_key(self, keys: Container[str]) -> str | None:
+        """The one that a model with these keys has. It tells one task's head from another's."""
+        return next((key for key in self.class_keys if key in keys), None)
+
+
 @dataclass
 class Conversion:
     """What a model's `convert.py` provides, as the model's attribute `conversion`."""
@@ -65,6 +90,13 @@ class Conversion:
     from_config: Callable[[dict[str, Any], Mapping[str, Any]], dict[str, Any]] | None = None  # and weight names
     # Takes the model and its exported tensors, to which it may add; returns config.json, or refuses.
     to_config: Callable[[Any, dict[str, Tensor]], dict[str, Any]] | None = None
+    architecture: Architecture | None = None
+    relatives: Sequence["Conversion"] = ()  # for other model types that are the same network
+    exported_type: Callable[[Any], str] | None = None  # from the model's config, which of them it is written as
+
+    def for_model_type(self, model_type: str | None) -> "Conversion | None":
+        """This conversion, or the relative, that reads and writes that type of Hugging Face model."""
+        return next((one for one in (self, *self.relatives) if one.hugging_face and one.model_type == model_type), None)
 
 
 class Converted:
@@ -98,12 +130,12 @@ def converted(foreign: Foreign, model_name: str, conversion: Conversion | None, 
         own_model = Names({"*": "*"})  # a user's model keeps its own names
         return Converted(foreign, conversion.vendor if conversion else own_model)
     kind = foreign.config.get("model_type")
-    if not (conversion and conversion.hugging_face and conversion.from_config and conversion.model_type == kind):
+    matching = conversion.for_model_type(kind) if conversion else None
+    if not (conversion and matching and matching.hugging_face and matching.from_config):
         raise InputError(f"{foreign.path} is a Hugging Face {kind} model, which {model_name} cannot take.")
-    theirs = conversion.from_config(foreign.config, foreign.shapes)
-    if config is not None:
-        _compare_settings(config, theirs, foreign.path)
-    return Converted(foreign, conversion.hugging_face)
+    if config is not None and conversion.architecture is None:  # with one, the run has taken the settings already
+        _compare_settings(config, matching.from_config(foreign.config, foreign.shapes), foreign.path)
+    return Converted(foreign, matching.hugging_face)
 
 
 def _compare_settings(config: Section, theirs: dict[str, Any], path: str) -> None:
@@ -112,7 +144,7 @@ def _compare_settings(config: Section, theirs: dict[str, Any], path: str) -> Non
         ours = getattr(config, key, value)
         if ours != value and key in config.fixed_on_resume:
             raise InputError(f"model.{key} is {ours}, but {path} has {value}. Set it to that.")
-        if ours != value and re.search("nonlinearity|epsilon", key):
+        if ours not in (value, None) and re.search("nonlinearity|epsilon|attention_type|scale", key):
             log.warning("model.%s is %s, but %s was trained with %s.", key, ours, path, value)
 
 
@@ -125,6 +157,22 @@ def refuse_unless(config: Any, needed: Mapping[str, Any], architecture: str) -> 
         raise InputError(
             f"transformers' {architecture} cannot express {', '.join(wrong)}. Keep this model as a .mdl file."
         )
+
+
+def activation_from(config: Mapping[str, Any], key: str, default: Any) -> str:
+    """Our name for the activation that a Hugging Face config has under `key`."""
+    theirs = config.get(key, default)
+    if (ours := _ACTIVATION_SPELLINGS.get(theirs, theirs)) not in PLAIN:
+        raise InputError(
+            f"The model's config.json has {key}: {theirs}, which is unsupported. Ours are {', '.join(PLAIN)}."
+        )
+    return ours
+
+
+def refuse_settings(config: Mapping[str, Any], supported: Mapping[str, Any]) -> None:
+    """For import: each key of a Hugging Face config must be absent, or have the value that our model assumes."""
+    if wrong := [f"{key}: {config[key]}" for key, value in supported.items() if config.get(key, value) != value]:
+        raise InputError(f"The model's config.json has {', '.join(wrong)}, which is unsupported. Use another model.")
 
 
 def add_zero_biases(tensors: dict[str, Tensor], layers: str, axis: int = 0) -> None:

@@ -2,7 +2,8 @@
 
 import json
 import pickle
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,8 +16,18 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from modelzoo.common import hub
-from modelzoo.common.data.tokenizer import ASSETS, Tokenizer, find_assets
+from modelzoo.common.data.tokenizer import Tokenizer
+from modelzoo.common.data.tokenizer_files import folder_assets
+from modelzoo.common.data.tokenizer_settings import SETTINGS, carried_settings
+from modelzoo.common.pytorch.generation_config import GENERATION_CONFIG, generation_keys
 from modelzoo.errors import InputError, import_extra
+
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 
 
 @dataclass
@@ -29,28 +40,51 @@ class Foreign:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     readers: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
     step: int = 0
+    folder: hub.Folder | None = None  # of a Hugging Face model
 
     def add(self, name: str, shape: Any, reader: Callable[[], Tensor]) -> None:
         self.shapes[name], self.readers[name] = tuple(shape), reader
 
+    @property
+    def architecture(self) -> str:
+        """The class that transformers saved, such as `BertForMaskedLM`."""
+        return "".join(self.config.get("architectures") or ())
+
+    @property
+    def label_assets(self) -> dict[str, str]:
+        names = {int(index): name for index, name in (self.config.get("id2label") or {}).items()}
+        if not names or "Classification" not in self.architecture:  # every config may have the key, used or not
+            return {}
+        return {"labels.json": json.dumps([str(names.get(index, f"LABEL_{index}")) for index in range(len(names))])}
+
     @cached_property
     def assets(self) -> dict[str, str]:
-        found = find_assets(self.path) if self.kind == "hugging_face" else {}
-        assets = Tokenizer.from_assets(found).assets if ASSETS[0] in found else {}
-        labels = self.config.get("id2label") or {}
-        has_head = any("Classification" in name for name in self.config.get("architectures") or ())
-        return assets | (
-            {"labels.json": json.dumps([labels[key] for key in sorted(labels, key=int)])} if labels and has_head else {}
-        )
+        """All that gives the weights their meaning: label names, the tokenizer, and the settings for generation."""
+        if self.folder is None:
+            return {}
+        assets = self.label_assets
+        if found := folder_assets(self.folder):
+            assets |= Tokenizer.from_assets(found, self.path).assets
+            settings = carried_settings(json.loads(found["tokenizer_config.json"]))
+            if template := self.folder.find("chat_template.jinja"):
+                settings["chat_template"] = template.read_text(encoding="utf-8")
+            assets |= {SETTINGS: json.dumps(settings)} if settings else {}
+        if generation := self.folder.read_json(GENERATION_CONFIG) or generation_keys(self.config):
+            assets[GENERATION_CONFIG] = json.dumps(generation)
+        return assets
 
 
 def open_foreign(source: str) -> Foreign:
     """The format is known by the content, not by the name."""
     path = Path(source).expanduser()
     if not path.is_file():
-        return _hugging_face(source)
-    if path.suffix in (".safetensors", ".bin") and (path.parent / "config.json").is_file():
-        return _hugging_face(str(path.parent))
+        return _hugging_face(source, hub.Folder(source), _WEIGHT_FILES)
+    if path.name.endswith((".safetensors", ".bin", ".index.json")) and (path.parent / "config.json").is_file():
+        whole = re.sub(r"-\d+-of-\d+(?=\.\w+$)", "", path.name)  # one shard stands for all of them
+        name = path.name if whole == path.name else f"{whole}.index.json"
+        return _hugging_face(source, hub.Folder(str(path.parent)), [name])
+    if path.suffix == ".safetensors":
+        raise InputError(f"{path} has no config.json beside it, which says what model it is. Copy that there too.")
     if h5py.is_hdf5(path):
         return _vendor_hdf5(path)
     saved = _torch_file(path)
@@ -79,41 +113,54 @@ def _add_all(weights: Foreign, tensors: dict[str, Any]) -> None:
             weights.add(name, tensor.shape, tensor.detach)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_text(encoding="utf-8-sig")))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path} is not a JSON object. Fetch it again.") from error
-
-
 def _safetensor(path: Path, name: str) -> Tensor:
     with safe_open(path, "pt") as file:
         return file.get_tensor(name).clone()
 
 
-def _hugging_face(source: str) -> Foreign:
-    folder = hub.Folder(source)
-    if (config := folder.find("config.json")) is None:
-        raise InputError(f"{source} holds neither our checkpoints (checkpoint_N.mdl) nor a Hugging Face config.json.")
-    weights = Foreign(source, "hugging_face", _read_json(config))
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        whole = folder.find(name)
-        index = None if whole else folder.find(f"{name}.index.json")
-        for part in [name] if whole else sorted(set(_read_json(index)["weight_map"].values())) if index else []:
-            if (path := folder.find(Path(part).name)) is None:
-                raise InputError(f"{source} lacks {part}, which its index lists. Fetch it again.")
-            if name.endswith(".bin"):
-                _add_all(weights, _torch_file(path))
-                continue
-            try:
-                with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118 (it is no dict)
-                        weights.add(key, file.get_slice(key).get_shape(), partial(_safetensor, path, key))
-            except SafetensorError as error:
-                raise InputError(f"{path} is truncated or damaged. Fetch it again.") from error
-        if weights.shapes:
-            return weights
-    raise InputError(f"{source} has no model.safetensors or pytorch_model.bin.")
+def _hugging_face(source: str, folder: hub.Folder, choices: Sequence[str]) -> Foreign:
+    """The weights in the first of the `choices` that the folder has, each a file or an index of several."""
+    if folder.is_local and folder.find("adapter_config.json"):
+        raise InputError(
+            f"{source} has an adapter_config.json, and adapters are unsupported. Merge it into its model with peft's "
+            "merge_and_unload, and save that in a new folder."
+        )
+    if folder.find("config.json") is None:
+        raise folder.lacks("checkpoint_N.mdl of ours and no config.json" if folder.is_local else "config.json")
+    weights = Foreign(source, "hugging_face", folder.read_json("config.json"), folder=folder)
+    _refuse_changed_models(weights)
+    if (chosen := next(filter(folder.find, choices), None)) is None:
+        raise folder.lacks(" or ".join(choices[::2]))
+    is_index = chosen.endswith(".index.json")
+    for part in sorted(set(folder.read_json(chosen).get("weight_map", {}).values())) if is_index else [chosen]:
+        if (path := folder.find(Path(part).name)) is None:
+            raise folder.lacks(f"{part}, which its index lists")
+        if part.endswith(".bin"):
+            _add_all(weights, _torch_file(path))
+        else:
+            _add_safetensors(weights, path)
+    return weights
+
+
+def _refuse_changed_models(weights: Foreign) -> None:
+    """Each of these makes a model compute something else than its `model_type` and its weights say."""
+    own_code = any(name.startswith("AutoModel") for name in weights.config.get("auto_map") or ())
+    for key, is_used, fix in (
+        ("quantization_config", weights.config.get("quantization_config"), "Use the unquantized model."),
+        ("pruned_heads", weights.config.get("pruned_heads"), "Use the model as it was before pruning."),
+        ("auto_map", own_code, "It names code of the model's own; port that as a model folder."),
+    ):
+        if is_used:
+            raise InputError(f"The config.json of {weights.path} has {key}, which is unsupported. {fix}")
+
+
+def _add_safetensors(weights: Foreign, path: Path) -> None:
+    try:
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 (it is no dict)
+                weights.add(key, file.get_slice(key).get_shape(), partial(_safetensor, path, key))
+    except SafetensorError as error:
+        raise InputError(f"{path} is truncated or damaged. Fetch it again.") from error
 
 
 def _hdf5_tensor(path: Path, name: str, dtype: str) -> Tensor:

@@ -23,6 +23,14 @@ class WeightSource(Protocol):
     def weight(self, name: str) -> Tensor: ...
 
 
+class WeightsDiffer(InputError):
+    """The model and the source do not have the same weights. What mends that may depend on the command."""
+
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(f"{problem} {fix}".strip())
+        self.problem, self.fix = problem, fix
+
+
 def some(names: Iterable[str], shown: int = 3) -> str:
     names = list(names)
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
@@ -46,26 +54,24 @@ def load_weights(
     shapes = source.shapes
     shared = [name for name in own if name in shapes]
     if own and not shared:
-        raise InputError(
-            f"No weight in {source.path} matches the model: it has {some(shapes)}, and the model has {some(own)}. "
-            "Use a checkpoint of this model."
+        raise WeightsDiffer(
+            f"No weight in {source.path} matches the model: it has {some(shapes)}, and the model has {some(own)}.",
+            "Use a checkpoint of this model.",
         )
-    shared = [name for name in shared if own[name].shape == shapes[name] or not name.startswith(heads)]
+    replaced = [name for name in shared if own[name].shape != shapes[name] and name.startswith(heads)]
+    shared = [name for name in shared if name not in replaced]
     if different := [name for name in shared if own[name].shape != shapes[name]]:
         sizes = (f"{name} is {list(shapes[name])} there and {list(own[name].shape)} here" for name in different)
-        raise InputError(
-            f"The model's shape differs from {source.path}: {some(sizes, 2)}. "
-            "Give the model the checkpoint's sizes, or start afresh in another --model_dir."
+        raise WeightsDiffer(
+            f"The model's shape differs from {source.path}: {some(sizes, 2)}.",
+            "Give the model the checkpoint's sizes, or start afresh in another --model_dir.",
         )
     covered = {id(own[name]): name for name in shared}  # a tied weight is loaded once
     missing = [name for name, tensor in own.items() if id(tensor) not in covered]
     unused = [name for name in shapes if name not in own]
     for names, sides in ((missing, "the model and not in {}"), (unused, "{} and not in the model")):
         if strict and (refused := [name for name in names if not name.startswith(heads)]):
-            raise InputError(
-                f"{some(refused)}: in {sides.format(source.path)}. To start a new task from these weights, pass "
-                "--load_checkpoint_states model; to allow any difference, --disable_strict_checkpoint_loading."
-            )
+            raise WeightsDiffer(f"{some(refused)}: in {sides.format(source.path)}.")
     stored = source.header["weights"] if isinstance(source, Checkpoint) else {}
     for name in shared:
         twin = covered[id(own[name])]
@@ -74,9 +80,13 @@ def load_weights(
             and stored.get(name, name) != stored.get(twin, twin)
             and not source.weight(name).equal(source.weight(twin))
         ):
-            raise InputError(f"The model ties {name} to {twin}, but in {source.path} they differ. Untie them.")
-    if missing:
-        log.info("Not in the checkpoint, so newly initialised: %s.", some(missing))
+            raise WeightsDiffer(f"The model ties {name} to {twin}, but in {source.path} they differ.", "Untie them.")
+    if replaced:
+        log.warning(
+            "The head of %s has another size, so an untrained one takes its place: %s.", source.path, some(replaced)
+        )
+    if absent := [name for name in missing if name not in replaced]:
+        log.info("Not in the checkpoint, so newly initialised: %s.", some(absent))
     if unused:
         log.info("Left %s of the checkpoint unused: %s.", count(len(unused), "weight"), some(unused))
 

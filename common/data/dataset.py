@@ -1,5 +1,6 @@
 """The base class of data sets that make a whole batch at once, and what it offers the harness."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,8 +9,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from modelzoo.common.data.classes import LABELS, Classes
 from modelzoo.common.data.info import DataInfo
 from modelzoo.device.torch_internals import tree_map, tree_map_only
+from modelzoo.errors import InputError
 
 Record = dict[str, Any]  # one line of predictions.jsonl
 
@@ -31,6 +34,21 @@ def plain_records(outputs: Iterator[Output]) -> Iterator[Record]:
             yield dict(zip(columns, row, strict=True))
 
 
+def refuse_other_ids(own: Classes, classes: Classes) -> None:
+    """For data that cannot renumber its labels: its ids must be those of the `classes` already."""
+    if own.ids_in(classes) == list(range(len(own))):
+        return
+    fix = (
+        f"Preprocess it again with --labels {shlex.quote(','.join(map(str, classes.names)))}"
+        if own.asset == LABELS
+        else "Preprocess all the images in one command, with --val_input for those to evaluate on."
+    )
+    raise InputError(
+        f"{own.source} and {classes.source} have different {own.noun}s ({own} against {classes}), so their ids mean "
+        f"different things. {fix}"
+    )
+
+
 class BatchDataset(Dataset[Any]):
     """Rows that are read a batch at a time. A subclass defines `__len__` and `batch`; the rest is optional.
 
@@ -45,7 +63,10 @@ class BatchDataset(Dataset[Any]):
 
     trims = False  # whether each batch is cut to its longest row, so that batches differ in shape
 
+    renumbers = False  # whether `batch` gives its labels through `class_ids`, so that they can be matched by name
+
     # The loader sets these.
+    class_ids: np.ndarray | None = None  # for each class of this data, its id in the run; None if they are the same
     seed = 0
     predicting = False  # then labels may be absent, and nothing should be cropped or augmented
     first_row = 0  # how many rows the folders before this one have
@@ -60,6 +81,14 @@ class BatchDataset(Dataset[Any]):
     def info(self) -> DataInfo:
         """What the ids in the rows mean."""
         return DataInfo(assets=self.assets)
+
+    def match_classes(self, classes: Classes) -> None:
+        """From now on, give labels as ids among these classes, which have all of this data's."""
+        own = self.info().classes
+        if not self.renumbers:
+            return refuse_other_ids(own, classes)
+        ids = own.ids_in(classes)
+        self.class_ids = None if ids == list(range(len(ids))) else np.array(ids)
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         """Each sample's real tokens, for `group_by_length`."""

@@ -1,17 +1,16 @@
 """What a data set's ids mean. It travels beside the rows, so that subsets and mixtures cannot lose it."""
 
-import json
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
-from modelzoo.common.data.tokenizer import Tokenizer, same_vocabulary
+from modelzoo.common.data.classes import LABELS, MASK_VALUES, Classes
+from modelzoo.common.data.tokenizer import ASSETS, Tokenizer, covering, split_alike
+from modelzoo.console import log
 from modelzoo.errors import InputError
 
-TOKENIZER, LABELS, MASK_VALUES = "tokenizer.json", "labels.json", "mask_values.json"
-MOST_NAMES_SHOWN = 12
+TOKENIZER = ASSETS[0]
 
 
 class Texts(Protocol):
@@ -29,8 +28,8 @@ class Texts(Protocol):
 class DataInfo:
     """The meaning of some data: its tokenizer, label names and mask colours, and what tells it from other data.
 
-    An id means nothing without its name, so wherever two sources meet, their `DataInfo`s are merged. That succeeds
-    only if every id that both have means the same in both.
+    An id means nothing without its name, so wherever two sources meet, their `DataInfo`s are merged. Classes are
+    matched by name, and tokenizers must agree on every id that both have.
     """
 
     source: str = "the data"  # for messages
@@ -47,41 +46,51 @@ class DataInfo:
     def eos_id(self) -> int | None:
         return self.tokenizer.roles.get("eos") if self.tokenizer else None
 
+    @cached_property
+    def classes(self) -> Classes:
+        return Classes.from_assets(self.assets, self.source)
+
     @property
     def labels(self) -> list[str]:
         """The name of each class id, or nothing if they have no names."""
-        return json.loads(self.assets.get(LABELS, "[]"))
+        return [str(name) for name in self.classes.names] if LABELS in self.assets else []
+
+    def with_classes(self, classes: Classes) -> "DataInfo":
+        others = {name: text for name, text in self.assets.items() if name not in (LABELS, MASK_VALUES)}
+        return replace(self, assets=others | classes.assets)
 
     def merged(self, other: "DataInfo") -> "DataInfo":
         """The meaning of both data sets together, or an `InputError` if an id means different things in them."""
         assets = {**other.assets, **self.assets}
-        for name in self.assets.keys() & other.assets.keys():
-            if (common := _common(name, self.assets[name], other.assets[name])) is None:
-                raise InputError(_conflict(name, self, other))
-            assets[name] = common
+        for name in self.assets.keys() & other.assets.keys() - {LABELS, MASK_VALUES}:
+            ours, theirs = self.assets[name], other.assets[name]
+            if ours == theirs:
+                continue
+            if name != TOKENIZER or not split_alike(ours, theirs) or (larger := covering(ours, theirs)) is None:
+                raise _conflict(name, self, other)
+            assets[name] = larger
         sizes = {key: max(self.sizes.get(key, 0), other.sizes.get(key, 0)) for key in {**self.sizes, **other.sizes}}
         source = self.source if self.assets else other.source
-        return DataInfo(source, assets, sizes, {**self.texts, **other.texts}, self.fingerprints + other.fingerprints)
+        both = DataInfo(source, assets, sizes, {**self.texts, **other.texts}, self.fingerprints + other.fingerprints)
+        return both.with_classes(self.classes.merged(other.classes))
 
-    def with_model(self, model: "DataInfo", *, new_task: bool, predicting: bool) -> "DataInfo":
-        """This data's meaning, joined by what stored weights were trained on.
-
-        A `new_task` brings classes of its own. When `predicting`, the model's labels name its predictions.
-        """
+    def with_model(self, model: "DataInfo") -> "DataInfo":
+        """This data's meaning, joined by what came with stored weights. The classes stay as they are."""
         assets = {**model.assets, **self.assets}
-        for name in self.assets.keys() & model.assets.keys():
-            ours, theirs = self.assets[name], model.assets[name]
-            names_classes = name in (LABELS, MASK_VALUES)
-            if names_classes and predicting:
-                assets[name] = theirs
-            elif names_classes and not new_task:
-                common = _common(name, ours, theirs)
-                if common is None and not _only_numbers(json.loads(ours)):  # bare ids fit a model that has names
-                    raise InputError(_conflict(name, model, self, trained=True))
-                assets[name] = common or ours
-            elif name == TOKENIZER and ours != theirs and not same_vocabulary(ours, theirs):
-                raise InputError(_conflict(name, model, self, trained=True))
-        return replace(self, assets=assets)
+        ours, theirs = self.assets.get(TOKENIZER), model.assets.get(TOKENIZER)
+        if ours and theirs and ours != theirs:
+            if (larger := covering(ours, theirs)) is None:
+                raise _conflict(TOKENIZER, model, self)
+            if not split_alike(ours, theirs):
+                log.warning(
+                    "The tokenizers of %s and %s differ in how they treat case, accents or spaces. To read text as the "
+                    "model was trained to, preprocess it with --tokenizer %s.",
+                    self.source,
+                    model.source,
+                    model.source,
+                )
+            assets[TOKENIZER] = larger
+        return replace(self, assets=assets).with_classes(self.classes)
 
 
 def merge(infos: Iterable[DataInfo]) -> DataInfo:
@@ -91,50 +100,9 @@ def merge(infos: Iterable[DataInfo]) -> DataInfo:
     return total
 
 
-def _only_numbers(names: list[object]) -> bool:
-    return all(str(name) == str(index) for index, name in enumerate(names))
-
-
-def _common(name: str, first: str, second: str) -> str | None:
-    """The version of an asset that is right for both sides, if there is one."""
-    if first == second:
-        return first
-    if name not in (LABELS, MASK_VALUES):
-        return None
-    shorter, longer = sorted((json.loads(first), json.loads(second)), key=len)
-    if longer[: len(shorter)] == shorter:
-        return json.dumps(longer)
-    # Masks that hold class ids have no colours to contradict, as when one folder has 0 and 1, and another 0 and 255.
-    if name == MASK_VALUES and len(shorter) == len(longer) and (_only_numbers(shorter) or _only_numbers(longer)):
-        return json.dumps(longer if _only_numbers(shorter) else shorter)
-    return None
-
-
-def _conflict(name: str, first: DataInfo, second: DataInfo, trained: bool = False) -> str:
-    """The message for two versions of an asset. With `trained`, the first is a model's."""
-    both = f"{first.source} and {second.source}"
-    if name not in (LABELS, MASK_VALUES):
-        what = "tokenizers" if name.startswith("tokenizer") else f"{name} files"
-        fix = f"Preprocess {second.source} again with --tokenizer {first.source}."
-        return f"{both} have different {what}, so their ids mean different things. {fix}"
-
-    ours, theirs = json.loads(first.assets[name]), json.loads(second.assets[name])
-    shown = " against ".join(_listed(names) for names in (ours, theirs))
-    if name == MASK_VALUES:
-        fix = (
-            f"Preprocess {second.source} again with the training images: --input_dir TRAINING --val_input THESE."
-            if trained
-            else "Preprocess all the images in one command, with --val_input for those to evaluate on."
-        )
-        return f"{both} have different mask colours ({shown}), so their class ids mean different things. {fix}"
-    if trained and (unknown := [label for label in theirs if label not in ours]):
-        fix = "To learn it, start a new run from these weights with --load_checkpoint_states model."
-        return f"{both} have different labels ({shown}), and the model has no class for {unknown[0]!r}. {fix}"
-    union = ",".join(dict.fromkeys([*ours, *theirs]))
-    fix = f"Preprocess {second.source} again with --labels {shlex.quote(union)}"
-    return f"{both} have different labels ({shown}), so their ids mean different things. {fix}"
-
-
-def _listed(names: list[object]) -> str:
-    more = ", ..." if len(names) > MOST_NAMES_SHOWN else ""
-    return f"[{', '.join(map(str, names[:MOST_NAMES_SHOWN]))}{more}]"
+def _conflict(name: str, first: DataInfo, second: DataInfo) -> InputError:
+    what = "tokenizers" if name in ASSETS else f"{name} files"
+    return InputError(
+        f"{first.source} and {second.source} have different {what}, so their ids mean different things. Preprocess "
+        f"the text of the second with --tokenizer {first.source}, and name the new folder in data_dir."
+    )

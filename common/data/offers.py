@@ -10,7 +10,8 @@ import numpy as np
 from torch import nn
 from torch.utils import data as torch_data
 
-from modelzoo.common.data.dataset import BatchDataset, Output, Record, plain_records
+from modelzoo.common.data.classes import Classes
+from modelzoo.common.data.dataset import BatchDataset, Output, Record, plain_records, refuse_other_ids
 from modelzoo.common.data.info import DataInfo, merge
 from modelzoo.common.data.selection import Selection
 from modelzoo.console import log
@@ -29,6 +30,7 @@ class DataOffer:
     info: DataInfo
     prediction_records: PredictionWriter
     attachments: tuple[Callable[[nn.Module], None], ...]
+    match_classes: Callable[[Classes], None]
 
     @classmethod
     def of(cls, loader: object) -> "DataOffer":
@@ -41,7 +43,8 @@ class DataOffer:
                 "wrong. Describe the data in info(), and read that in the model's use_data."
             )
             attachments = ()
-        return cls(merge(map(_info, holders)), partial(_prediction_records, dataset), attachments)
+        info = merge(map(_info, holders))
+        return cls(info, partial(_prediction_records, dataset), attachments, partial(_match_classes, holders))
 
 
 def _holders(dataset: object) -> Iterator[object]:
@@ -61,6 +64,14 @@ def _holders(dataset: object) -> Iterator[object]:
 
 def _info(dataset: object) -> DataInfo:
     return dataset.info() if isinstance(dataset, BatchDataset) else DataInfo(assets=getattr(dataset, "assets", {}))
+
+
+def _match_classes(holders: list[object], classes: Classes) -> None:
+    for holder in holders:
+        if isinstance(holder, BatchDataset):
+            holder.match_classes(classes)
+        else:
+            refuse_other_ids(_info(holder).classes, classes)
 
 
 def _prediction_records(dataset: object, outputs: Iterator[Output], folder: Path, info: DataInfo) -> Iterator[Record]:

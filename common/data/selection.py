@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from modelzoo.common.data.classes import Classes
 from modelzoo.common.data.dataset import BatchDataset
 from modelzoo.common.data.info import DataInfo, merge
 from modelzoo.common.data.permutation import permute
@@ -84,6 +85,10 @@ class Selection(BatchDataset):
     def info(self) -> DataInfo:
         return merge(part.info() for part in self.parts)
 
+    def match_classes(self, classes: Classes) -> None:
+        for part in self.parts:
+            part.match_classes(classes)
+
     @property
     def assets(self) -> dict[str, str]:  # type: ignore[override]
         return dict(self.info().assets)
@@ -120,7 +125,9 @@ class Mixture(Selection):
         self.fixed_shape = fixed_shape and len(parts) > 1
         shares = np.cumsum([0, *weights]) / sum(weights)
         self.starts = np.round(shares * (size or sum(map(len, parts)))).astype(np.int64)  # of each part, then the end
-        self.info()  # refuses parts whose ids mean different things
+        classes = self.info().classes  # refuses parts whose tokenizers differ
+        if not any(part.predicting for part in leaves(self)):
+            self.match_classes(classes)
 
     def __len__(self) -> int:
         return int(self.starts[-1])

@@ -1,7 +1,6 @@
-"""A `tokenizers` tokenizer that loses no text, from wherever users keep one."""
+"""A `tokenizers` tokenizer that loses no text."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,23 +8,14 @@ from typing import Any
 
 import numpy as np
 import tokenizers
-from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import models
 
-from modelzoo.common import hub
-from modelzoo.common.mdl_file import MdlFile
-from modelzoo.common.text_files import TextFile
+from modelzoo.common.data.tokenizer_files import ROLES, find_assets, word_pieces
+from modelzoo.common.data.tokenizer_settings import token_text
 from modelzoo.errors import InputError
 
-MAX_FILE_CHARS = 200_000_000
-ROLES = {
-    "eos": ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "[EOS]"),
-    "bos": ("<s>",),
-    "pad": ("[PAD]", "<pad>", "<|padding|>"),
-    "unk": ("[UNK]", "<unk>"),
-    "cls": ("[CLS]", "<s>"),
-    "sep": ("[SEP]", "</s>"),
-    "mask": ("[MASK]", "<mask>"),
-}
+__all__ = ["ASSETS", "ROLES", "Tokenizer", "find_assets", "load_tokenizer", "word_pieces"]
+
 _ROLE_NAMES = {"eos": "end-of-text", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]", "unk": "unknown-word"}
 ASSETS = ("tokenizer.json", "tokenizer_config.json")
 
@@ -52,8 +42,7 @@ class Tokenizer:
         }
         self.roles: dict[str, int] = {}
         for role, usual in ROLES.items():
-            given = config.get(f"{role}_token")
-            names = (given["content"] if isinstance(given, dict) else given, *usual)
+            names = (token_text(config.get(f"{role}_token")), *usual)
             ids = (self.backend.token_to_id(name) for name in names if name)
             if (found := next((index for index in ids if index is not None), None)) is not None:
                 self.roles[role] = found
@@ -103,6 +92,11 @@ class Tokenizer:
     def decoder_start_id(self) -> int:
         return self.roles.get("bos", self.pad_id)
 
+    @property
+    def adds_bos(self) -> bool:
+        """Whether its template puts the start token, and nothing else, before a text."""
+        return "bos" in self.roles and self.backend.encode("").ids == [self.roles["bos"]]
+
     def encode(self, text: str) -> list[int]:
         return self.encode_many([text])[0]
 
@@ -121,88 +115,32 @@ class Tokenizer:
         return np.array([piece[:1].isalnum() and piece[0] not in "\u0120\u010a" for piece in pieces])
 
 
-def same_vocabulary(first: str, second: str) -> bool:
-    """Whether the ids that two tokenizer.json texts share mean the same."""
-    small, large = sorted((tokenizers.Tokenizer.from_str(text).get_vocab() for text in (first, second)), key=len)
-    return small.items() <= large.items()
+def covering(first: str, second: str) -> str | None:
+    """Of two tokenizer.json texts, the one that has all the other's ids with the same meaning. The first wins a tie."""
+    if first == second:
+        return first
+    ours, theirs = (tokenizers.Tokenizer.from_str(text).get_vocab().items() for text in (first, second))
+    return first if ours >= theirs else second if theirs >= ours else None
 
 
-def _text(path: Path) -> str:
-    return TextFile(path).text(MAX_FILE_CHARS)
-
-
-def _lines(path: Path) -> list[str]:
-    return _text(path).rstrip("\n").split("\n")
-
-
-def word_pieces(vocabulary: Sequence[str], lowercase: bool | None = None) -> str:
-    """The tokenizer.json of a BERT vocabulary. One without capitals belongs to a model that lowercases."""
-    special = [name for names in ROLES.values() for name in names if name in vocabulary]
-    if lowercase is None:
-        lowercase = not any(re.search("[A-Z]", piece) for piece in vocabulary if not re.fullmatch(r"\[.+\]", piece))
-    ids = {piece: index for index, piece in enumerate(vocabulary)}
-    unknown = next((name for name in ROLES["unk"] if name in ids), None)
-    if unknown is None:
-        raise InputError("The vocabulary has no [UNK] line. It should list one token per line, as BERT's does.")
-    built = tokenizers.Tokenizer(models.WordPiece(ids, unk_token=unknown))
-    built.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
-    built.pre_tokenizer, built.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
-    built.add_special_tokens(list(dict.fromkeys(special)))
-    if "[CLS]" in ids and "[SEP]" in ids:
-        built.post_processor = processors.BertProcessing(("[SEP]", ids["[SEP]"]), ("[CLS]", ids["[CLS]"]))
-    return built.to_str()
-
-
-def _byte_pairs(first: Path, second: Path) -> str:
-    merges, vocabulary = (second, first) if first.suffix == ".json" else (first, second)
-    try:
-        ids = json.loads(_text(vocabulary))
-        pairs = [(line.split()[0], line.split()[1]) for line in _lines(merges) if not line.startswith("#version")]
-        built = tokenizers.Tokenizer(models.BPE(ids, pairs))
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{merges} and {vocabulary} are not a merges file and its JSON vocabulary: {error}") from error
-    built.pre_tokenizer, built.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    built.add_special_tokens(list(dict.fromkeys(name for names in ROLES.values() for name in names if name in ids)))
-    return built.to_str()
-
-
-def find_assets(source: str) -> dict[str, str]:
-    """The tokenizer's files, and `labels.json` if it is there, from any source that `load_tokenizer` takes."""
-    path = Path(source).expanduser()
-    if "," in source and not path.exists():
-        return {"tokenizer.json": _byte_pairs(*(Path(part).expanduser() for part in source.split(",", 1)))}
-    if path.is_file():
-        if path.suffix == ".mdl":
-            return MdlFile(path).assets
-        if path.name in ("merges.txt", "vocab.json", "vocab.bpe", "encoder.json"):
-            return _folder_assets(hub.Folder(str(path.parent)), skip_json=True)
-        return {"tokenizer.json": _text(path) if path.suffix == ".json" else word_pieces(_lines(path))}
-    if saved := sorted(path.glob("checkpoint_*.mdl"), key=lambda file: (len(file.name), file.name)):
-        return MdlFile(saved[-1]).assets
-    return _folder_assets(hub.Folder(source))
-
-
-def _folder_assets(folder: hub.Folder, skip_json: bool = False) -> dict[str, str]:
-    wanted = ("tokenizer_config.json", *(["labels.json"] if folder.is_local else []))
-    assets = {name: _text(path) for name in wanted if (path := folder.find(name))}
-    if not skip_json and (path := folder.find("tokenizer.json")):
-        return assets | {"tokenizer.json": _text(path)}
-    for names in (("merges.txt", "vocab.json"), ("vocab.bpe", "encoder.json")):
-        if (merges := folder.find(names[0])) and (vocabulary := folder.find(names[1])):
-            return assets | {"tokenizer.json": _byte_pairs(merges, vocabulary)}
-    if path := folder.find("vocab.txt"):
-        lowercase = json.loads(assets.get("tokenizer_config.json", "{}")).get("do_lower_case")
-        return assets | {"tokenizer.json": word_pieces(_lines(path), lowercase)}
-    return assets
+def split_alike(first: str, second: str) -> bool:
+    """Whether two tokenizer.json texts treat case, accents and spaces alike."""
+    text = "Hello, the Caf\u00e9 \u4e2d\u6587 is OPEN"
+    ours, theirs = (
+        tokenizers.Tokenizer.from_str(one).encode(text, add_special_tokens=False) for one in (first, second)
+    )
+    return ours.ids == theirs.ids
 
 
 def load_tokenizer(source: str, *, eos_token: str | None = None, parse_special: bool = False) -> Tokenizer:
     """From a hub name, a folder, `tokenizer.json`, `vocab.txt`, `MERGES,VOCABULARY`, or one of our checkpoints."""
     assets = find_assets(source)
     if "tokenizer.json" not in assets:
-        raise InputError(f"{source} holds no tokenizer: no tokenizer.json, vocab.txt, or merges.txt with vocab.json.")
+        where = source if Path(source).expanduser().exists() else f"{source} is not a local path, and on the hub it"
+        raise InputError(
+            f"{where} holds no tokenizer: no tokenizer.json, vocab.txt, or merges.txt with vocab.json. Check the name. "
+            "A SentencePiece model gets a tokenizer.json when transformers loads it and saves it again."
+        )
     config = json.loads(assets.get("tokenizer_config.json", "{}")) | ({"eos_token": eos_token} if eos_token else {})
     tokenizer = Tokenizer(assets["tokenizer.json"], config, f"The tokenizer {source}", parse_special)
     if eos_token and tokenizer.backend.token_to_id(eos_token) is None:

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 import torch
 
 from modelzoo.common.pytorch import summaries
-from modelzoo.common.pytorch.metrics import compute_all_metrics, get_all_metrics, reset_all_metrics
+from modelzoo.common.pytorch.metrics import CorrelationMetric, compute_all_metrics, get_all_metrics, reset_all_metrics
 from modelzoo.common.trainer import randomness
 from modelzoo.common.trainer.batches import Batch, loss_counts, split, weigh, weighted_loss
 from modelzoo.common.trainer.compiling import workload
@@ -37,6 +37,8 @@ def summed_metrics(device: Device) -> dict[str, float]:
     """The model's metrics over all ranks."""
     for metric in get_all_metrics(device.model).values():
         metric.reduce(device.ranks.sum)
+        if isinstance(metric, CorrelationMetric):
+            metric.gather(device.ranks.gather)
     return compute_all_metrics(device.model)
 
 

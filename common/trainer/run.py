@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from modelzoo.common.checkpoints import Checkpoint, DamagedCheckpoint
+from modelzoo.common.checkpoints import Checkpoint
 from modelzoo.common.checkpoints.conversion import Converted, converted
 from modelzoo.common.checkpoints.foreign import open_foreign
-from modelzoo.common.checkpoints.weights import load_matching_weights, load_weights
+from modelzoo.common.checkpoints.weights import load_matching_weights
 from modelzoo.common.data.info import DataInfo
 from modelzoo.common.model_spec import ModelOffer
 from modelzoo.common.params.runconfig import RunConfig
@@ -19,6 +19,8 @@ from modelzoo.common.params.view import Tracked
 from modelzoo.common.trainer import changes, randomness
 from modelzoo.common.trainer.edits import reshaped_by_callbacks, warn_of_unapplied_edits
 from modelzoo.common.trainer.inputs import Inputs
+from modelzoo.common.trainer.loading import load_into, report_inheritance
+from modelzoo.common.trainer.run_classes import RunClasses, match_classes
 from modelzoo.common.trainer.run_spec import RunSpec
 from modelzoo.common.trainer.starting import Start
 from modelzoo.console import log
@@ -36,6 +38,7 @@ class Run:
     seed: int
     inputs: Inputs
     offer: ModelOffer
+    classes: RunClasses
 
     @property
     def model(self) -> nn.Module:
@@ -45,57 +48,57 @@ class Run:
     def saved_params(self) -> dict[str, Any]:
         return self.spec.saved_params(self.seed)
 
+    @property
+    def info(self) -> DataInfo:
+        """What the ids in the run's batches mean."""
+        return self.inputs.info.with_classes(self.classes.classes)
+
     def load_weights(self, start: Start) -> DataInfo:
         """Load the weights, if there are any. Returns what the ids mean, to the data and to those weights."""
         if start.source is None or "model" not in start.states:
-            return self.inputs.info
+            return self.info
         source: Checkpoint | Converted
         if isinstance(start.source, str):
             foreign = open_foreign(start.source)
             source = converted(foreign, type(self.model).__name__, self.offer.conversion, self.offer.config)
         else:
             source = start.source
+        stored = DataInfo(str(source.path), source.assets)
+        if self.spec.mode == "eval_all":
+            self._refuse_other_classes(stored)
+        write = self.device.weights.write
         if isinstance(source, Checkpoint) and start.resumed and self.spec.trains and reshaped_by_callbacks(source):
             # The others exist only after `on_train_start`, and `Checkpointing` loads them then.
-            load_matching_weights(self.model, source, self.device.weights.write)
+            load_matching_weights(self.model, source, write)
         else:
-            self._load_all(source, heads=() if start.resumed else self.offer.head_prefixes)
+            load_into(self.model, source, write, self.spec, self.classes, is_resumed=bool(start.resumed))
         if isinstance(source, Checkpoint) and not self.spec.trains:
             warn_of_unapplied_edits(source)
-        info = self.inputs.info.with_model(
-            DataInfo(str(source.path), source.assets),
-            new_task=self.spec.trains and not start.resumed,
-            predicting=self.spec.mode == "predict",
-        )
-        if self.offer.use_data:  # again, since the weights may know labels that the data lacks
+        info = self.info.with_model(stored)
+        if self.offer.use_data:  # again, since the weights may come with what the data lacks
             self.offer.use_data(info)
         log.info(
             "%s %s", "Resuming from" if start.resumed and self.spec.trains else "Loaded the weights of", source.path
         )
         return info
 
-    def _load_all(self, source: Checkpoint | Converted, heads: tuple[str, ...]) -> None:
-        strict = not self.spec.config.disable_strict_checkpoint_loading
-        try:
-            load_weights(self.model, source, self.device.weights.write, strict=strict, heads=heads)
-        except InputError as error:
-            if (
-                isinstance(source, Checkpoint)
-                and reshaped_by_callbacks(source)
-                and not isinstance(error, DamagedCheckpoint)
-            ):
-                raise InputError(
-                    f"A callback added, renamed or replaced weights of the model in {source.path}. To use them outside "
-                    "that training run, make the same change in model_fn."
-                ) from error
-            raise
+    def _refuse_other_classes(self, stored: DataInfo) -> None:
+        """The data has been matched to the classes of one of the checkpoints."""
+        matched = self.spec.inheritance.stored.classes if self.spec.inheritance else stored.classes
+        if matched.names != stored.classes.names:
+            raise InputError(
+                f"{stored.source} and {matched.source} have different classes ({stored.classes} against {matched}). "
+                "Evaluate each with a command of its own."
+            )
 
 
 def build_run(spec: RunSpec, device: Device, start: Start, seed: int, open_inputs: Callable[[], Inputs]) -> Run:
     """The loaders come before the model, since missing data is the quicker mistake to find."""
     if start.resumed:
         changes.check_resume(spec, start.resumed, changes.changed_params(start.resumed, spec.saved_params(seed)))
+    report_inheritance(spec)
     inputs = open_inputs()
+    classes = match_classes(spec, inputs)
     if spec.needs_weights:
         _check_evaluation_data(spec, inputs)
     if start.resumed and "dataloader" in start.states:
@@ -106,15 +109,15 @@ def build_run(spec: RunSpec, device: Device, start: Start, seed: int, open_input
     model = device.build(make_model) if spec.needs_weights else device.adopt(without_weights(spec))
     _report_idle_keys(spec, device)
 
-    offer = ModelOffer.of(model)
-    if offer.use_data:
-        offer.use_data(inputs.info)
+    run = Run(spec, device, start, seed, inputs, ModelOffer.of(model), classes)
+    if run.offer.use_data:
+        run.offer.use_data(run.info)
     for one in inputs:
         for attach_to in one.offer.attachments:
             attach_to(model)
     if device.ranks.rank:  # the same weights on every rank, but other dropout masks
         randomness.seed_run(seed + device.ranks.rank + start.step * device.ranks.size)
-    return Run(spec, device, start, seed, inputs, offer)
+    return run
 
 
 def without_weights(spec: RunSpec) -> nn.Module:

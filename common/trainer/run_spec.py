@@ -1,10 +1,13 @@
 """From a params file to a frozen `RunSpec`: translate the dialect, then resolve and validate every section, once."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from modelzoo.common.data.config import DataConfig
 from modelzoo.common.model_spec import DataSpec, ModelSpec
 from modelzoo.common.params.load import Source, read_params
 from modelzoo.common.params.runconfig import Batching, Mode, Precision, RunConfig
@@ -12,7 +15,7 @@ from modelzoo.common.params.section import Section
 from modelzoo.common.params.view import Params, Tracked
 from modelzoo.common.params.writing import as_plain_data
 from modelzoo.common.pytorch.optim.from_params import Recipe, read_optimizer
-from modelzoo.common.trainer.starting import stored_params
+from modelzoo.common.trainer.inheritance import Inheritance, inherit
 from modelzoo.errors import InputError, MissingData
 
 TRAINING_MODES = ("train", "train_and_eval", "analyze_input")
@@ -52,6 +55,7 @@ class RunSpec:
     device: str | None
     sections: tuple[DataSection, ...]
     resolved: Mapping[str, Any]  # the params as plain data, before any of the user's code could change them
+    inheritance: Inheritance | None = None  # from the weights that the run starts from
 
     @property
     def model_dir(self) -> Path:
@@ -122,11 +126,13 @@ def resolve(model: ModelSpec, translated: Translated) -> RunSpec:
     if takes_steps and not (config.max_steps or config.num_steps or config.num_epochs):
         problems.error_at(("runconfig", "max_steps"), "say when to stop: set max_steps, num_steps or num_epochs.")
     sections = tuple(_data_section(model, params, mode, name, keys) for name, keys in _sections_used(params, mode))
+    # No weights are fetched, and no data is prepared, for params that will be refused anyway.
+    inheritance = None if problems.errors else inherit(model, params, config, partial(_folders, sections))
     if model.config:
-        _resolve_model(model.config, params, config)
+        _resolve_model(model.config, params, inheritance)
     problems.raise_errors()
     assert precision is not None
-    return RunSpec(model, params, config, precision, recipe, mode, device, sections, as_plain_data(params))
+    return RunSpec(model, params, config, precision, recipe, mode, device, sections, as_plain_data(params), inheritance)
 
 
 def _device(translated: Translated, mode: Mode) -> str | None:
@@ -165,20 +171,30 @@ def _data_section(model: ModelSpec, params: Params, mode: Mode, name: str, keys:
     return DataSection(name, data, view, config, "auto" if size == "explore" else size or "disable")
 
 
-def _resolve_model(schema: type[Section], params: Params, config: RunConfig) -> None:
+def _folders(sections: Sequence[DataSection], names: Sequence[str]) -> list[Path]:
+    """The data folders of the sections with those names, as far as they exist. The loaders report those that do not."""
+    folders: list[Path] = []
+    for section in sections:
+        if section.name in names and isinstance(section.config, DataConfig):
+            with suppress(MissingData):
+                folders += filter(Path.is_dir, section.config.folders(section.params, section.name))
+    return folders
+
+
+def _resolve_model(schema: type[Section], params: Params, inheritance: Inheritance | None) -> None:
     """Training takes `auto` sizes from its data. Evaluation takes the checkpoint's: new data may have fewer classes."""
-    view = params.for_section("model")
-    if not params.trains and not params.compiles_only:
-        _take_stored_sizes(schema, params["model"], stored_params(config, trains=False))
+    view, stored = params.for_section("model"), inheritance.stored.settings if inheritance else {}
+    if not params.trains:
+        _take_stored_sizes(schema, params["model"], stored)
     try:
         schema.resolve(view, "model")
     except MissingData:
         # A run that has finished can say so without its data. Any other will miss it again when it builds its loaders.
-        _take_stored_sizes(schema, params["model"], stored_params(config, trains=True))
+        _take_stored_sizes(schema, params["model"], stored)
         schema.resolve(view, "model")
 
 
 def _take_stored_sizes(schema: type[Section], section: dict[str, Any], stored: Mapping[str, Any]) -> None:
-    for key, value in stored.get("model", {}).items():
+    for key, value in stored.items():
         if section.get(key, "auto" if key in schema.auto_by_default else None) == "auto":
             section[key] = value

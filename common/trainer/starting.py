@@ -4,7 +4,6 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from modelzoo.common.checkpoints import Checkpoint, DamagedCheckpoint
 from modelzoo.common.checkpoints.file import is_ours
@@ -121,27 +120,23 @@ def evaluation_start(config: RunConfig) -> Start:
 
 def all_starts(config: RunConfig) -> list[Start]:
     """The weights for mode `eval_all`."""
-    named = [found for path in _named_paths(config) for found in checkpoints_in(path) or [path]]
+    named = [found for path in named_paths(config) for found in checkpoints_in(path) or [path]]
     paths = named or checkpoints_in(config.folder)
     if not paths:
         raise InputError(f"Mode eval_all finds no checkpoints in {config.folder}. Train first, or check --model_dir.")
     return [start_at(str(path), config.states) for path in paths]
 
 
-def stored_params(config: RunConfig, trains: bool) -> dict[str, Any]:
-    """The params of the checkpoint that the run will start from, if it is ours. Only headers are read."""
-    named = [] if trains else _named_paths(config)
-    if not named and not config.autoload_last_checkpoint and config.mode != "eval_all":
-        return {}
-    place = named[0] if named else config.folder
+def newest_readable(place: Path) -> Checkpoint | None:
+    """The checkpoint, or a folder's newest, by its header alone. Damage is reported when the start is chosen."""
     for path in reversed(checkpoints_in(place) or [place]):
-        with suppress(InputError):  # damage is reported when the start is chosen
+        with suppress(InputError):
             if is_ours(path):
-                return Checkpoint(path).params
-    return {}
+                return Checkpoint(path)
+    return None
 
 
-def _named_paths(config: RunConfig) -> list[Path]:
+def named_paths(config: RunConfig) -> list[Path]:
     given = config.checkpoint_path
     return [Path(name).expanduser() for name in ([given] if isinstance(given, str) else given or ())]
 

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import AliasChoices, Field
@@ -68,6 +68,8 @@ class EncoderConfig(TransformerConfig):
     pad_token_id: Count = 0
     mask_padding_in_positional_embed: bool = False
     """RoBERTa's positions: they start after `pad_token_id`, which padding takes."""
+    hugging_face_type: Literal["bert", "roberta", "xlm-roberta", "distilbert"] | None = None
+    """What `modelzoo convert` exports it as. By default what it was imported as, else BERT or RoBERTa by its positions."""
 
     @classmethod
     def complete(cls, section: dict[str, Any], params: Params, name: str) -> None:

@@ -70,7 +70,8 @@ class Encoder(nn.Module):
         ids, real = batch["input_ids"], batch["attention_mask"]
         segments = positions = None
         if self.embedding.segment_embeddings is not None:
-            segments = batch["token_type_ids"] if "token_type_ids" in batch else torch.zeros_like(ids)
+            tells_segments = "token_type_ids" in batch and self.config.num_segments != 1
+            segments = batch["token_type_ids"] if tells_segments else torch.zeros_like(ids)
         if self.first_position:
             positions = real.cumsum(1) * real + self.config.pad_token_id
         x = self.embedding(ids, segments, position_ids=positions)  # [B, L, hidden]
@@ -103,6 +104,7 @@ class BertForPretraining(BertBase):
         config = BertConfig.read(params, "model")
         super().__init__(config, pooled=not config.disable_nsp, segments=0 if config.disable_nsp else 2)
         self.config = config
+        self.architecture = "BertForMaskedLM" if config.disable_nsp else "BertForPreTraining"
         self.mlm_dense = dense(config, config.mlm_nonlinearity, config.use_ffn_bias_in_mlm)
         self.mlm_norm = nn.LayerNorm(config.hidden_size, config.layer_norm_epsilon)
         self.mlm_head = VocabularyHead(

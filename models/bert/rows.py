@@ -35,6 +35,7 @@ Config = TypeVar("Config", bound=EncoderConfig)
 class Rows(TokenDataset[RowTable], Generic[Data, Config]):
     """One folder's rows for the encoder. Each task adds its labels in `columns`."""
 
+    renumbers = True
     padding: Mapping[str, int] = {}  # zeros, which `attention_mask` hides
     per_token: tuple[str, ...] = INPUTS  # the features that have the length as their second axis
 
@@ -100,10 +101,6 @@ class Rows(TokenDataset[RowTable], Generic[Data, Config]):
             )
         with path.open(encoding="utf-8") as file:
             return [json.loads(line) for line in file]
-
-    def check_labels(self, key: str, size: int) -> None:
-        if (needed := len(self.info().labels)) > size:
-            raise InputError(f"model.{key} is {size}, but {self.folder} has {needed} labels. Set it to that number.")
 
 
 def loader(

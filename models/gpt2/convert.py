@@ -5,12 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from modelzoo.errors import InputError
+from modelzoo.kit.config import TRANSFORMER_KEYS
 from modelzoo.kit.convert import (
     VENDOR_SPELLINGS,
+    Architecture,
     Conversion,
     Names,
+    activation_from,
     add_zero_biases,
+    refuse_settings,
     refuse_unless,
     vendor_block,
 )
@@ -56,6 +59,14 @@ SETTINGS = {
     "attention_dropout_rate": ("attn_pdrop", 0.1),
     "embedding_dropout_rate": ("embd_pdrop", 0.1),
     "share_embedding_weights": ("tie_word_embeddings", True),
+    "initializer_range": ("initializer_range", 0.02),
+}
+# transformers takes the second spelling as well.
+ALIASES = {
+    "n_embd": "hidden_size",
+    "n_positions": "max_position_embeddings",
+    "n_head": "num_attention_heads",
+    "n_layer": "num_hidden_layers",
 }
 ACTIVATIONS = (
     "gelu",
@@ -75,13 +86,12 @@ ACTIVATIONS = (
 
 
 def from_config(config: dict[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
-    for key in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):
-        if config.get(key):
-            raise InputError(f"This GPT-2 has {key}, which ours does not support.")
+    refuse_settings(config, {"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False})
+    config = config | {key: config[alias] for key, alias in ALIASES.items() if alias in config}
     ours = {key: config.get(*theirs) for key, theirs in SETTINGS.items()}
     return ours | {
         "filter_size": ours["filter_size"] or 4 * ours["hidden_size"],
-        "nonlinearity": ours["nonlinearity"].replace("gelu_pytorch_tanh", "gelu_new"),
+        "nonlinearity": activation_from(config, *SETTINGS["nonlinearity"]),
         "attention_type": "scaled_dot_product" if config.get("scale_attn_weights", True) else "dot_product",
     }
 
@@ -108,4 +118,21 @@ def to_config(model: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
     return theirs | rates | fixed | {"scale_attn_weights": config.attention_type == "scaled_dot_product"}
 
 
-CONVERSION = Conversion(VENDOR, HUGGING_FACE, "gpt2", from_config, to_config)
+ARCHITECTURE = Architecture(
+    keys=(
+        *TRANSFORMER_KEYS,
+        "max_position_embeddings",
+        "position_embedding_type",
+        "use_position_embedding",
+        "rotary_dim",
+        "num_relative_attention_buckets",
+        "nonlinearity",
+        "norm_type",
+        "use_bias_in_output",
+        "output_logits_scale",
+    ),
+    defaults=("dropout_rate", "attention_dropout_rate", "embedding_dropout_rate"),
+    vocabulary="vocab_size",
+    token_tables=("embedding.word_embeddings.", "lm_head."),
+)
+CONVERSION = Conversion(VENDOR, HUGGING_FACE, "gpt2", from_config, to_config, ARCHITECTURE)

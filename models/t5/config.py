@@ -70,6 +70,8 @@ class T5Config(Section):
     scale_decoder_outputs: bool | None = None
     """Divide the output layer's input by the root of `d_model`. By default, when it is tied."""
     share_encoder_decoder_embedding: bool = True
+    decoder_start_token_id: Count | None = None
+    """The decoder's first input. By default the tokenizer's start token, else its padding."""
     use_projection_bias_in_attention: bool = False
     use_ffn_bias: bool = False
     use_transformer_initialization: bool = False

@@ -6,7 +6,16 @@ from typing import Any
 from torch import Tensor
 
 from modelzoo.errors import InputError
-from modelzoo.kit.convert import VENDOR_SPELLINGS, Conversion, Names, refuse_unless, vendor_block
+from modelzoo.kit.convert import (
+    VENDOR_SPELLINGS,
+    Architecture,
+    Conversion,
+    Names,
+    activation_from,
+    refuse_settings,
+    refuse_unless,
+    vendor_block,
+)
 
 VENDOR = Names(
     {
@@ -66,23 +75,43 @@ SETTINGS = {
 FEED_FORWARD = {
     "relu": "relu",
     "gelu": "gelu",
+    "gelu_new": "gelu_new",
+    "silu": "silu",
+    "swish": "swish",
+    "geglu": "gated-gelu_python",
     "geglu_new": "gated-gelu",
     "reglu": "gated-relu",
     "swiglu": "gated-silu",
 }
 
 
+# transformers takes the second spelling as well.
+ALIASES = {
+    "d_model": "hidden_size",
+    "num_heads": "num_attention_heads",
+    "num_layers": "num_hidden_layers",
+    "d_kv": "head_dim",
+}
+GATED = {"gelu": "geglu", "gelu_new": "geglu_new", "relu": "reglu", "silu": "swiglu", "swish": "swiglu"}
+
+
+def _activation(config: dict[str, Any]) -> str:
+    """transformers derives two keys from `feed_forward_proj`, and where they are saved too, they win."""
+    kind = config.get("feed_forward_proj", "relu")
+    name = config.get("dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
+    if (name := activation_from({"feed_forward_proj": name}, "feed_forward_proj", "relu")) not in GATED:
+        raise InputError(f"The model's config.json has feed_forward_proj: {kind} ({name}), which is unsupported.")
+    return GATED[name] if config.get("is_gated_act", kind.startswith("gated-")) else name
+
+
 def from_config(config: dict[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
-    kinds = {theirs: ours for ours, theirs in FEED_FORWARD.items()}
-    if (
-        config.get("feed_forward_proj", "relu") not in kinds
-        or config.get("relative_attention_max_distance", 128) != 128
-    ):
-        raise InputError("This T5's feed_forward_proj or relative_attention_max_distance is not supported.")
+    refuse_settings(config, {"relative_attention_max_distance": 128})
+    config = config | {key: config[alias] for key, alias in ALIASES.items() if alias in config}
     scaled = config.get("scale_decoder_outputs", config.get("tie_word_embeddings", True))
     return {key: config.get(*theirs) for key, theirs in SETTINGS.items()} | {
         "src_vocab_size": config.get("vocab_size", 32128),
-        "encoder_nonlinearity": kinds[config.get("feed_forward_proj", "relu")],
+        "encoder_nonlinearity": _activation(config),
+        "decoder_start_token_id": config.get("decoder_start_token_id"),
         "share_embedding_weights": "lm_head.weight" not in weights
         or (scaled and config.get("tie_word_embeddings", True)),
         "scale_decoder_outputs": scaled,
@@ -116,8 +145,42 @@ def to_config(model: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
         "vocab_size": config.table_rows[0],
         "feed_forward_proj": kind,
         "tie_word_embeddings": "lm_head.weight" not in tensors,
-        "decoder_start_token_id": 0,
+        "decoder_start_token_id": config.decoder_start_token_id,
     }
 
 
-CONVERSION = Conversion(VENDOR, HUGGING_FACE, "t5", from_config, to_config)
+ARCHITECTURE = Architecture(
+    keys=(
+        *(key for key in SETTINGS if key != "dropout_rate"),
+        "tgt_vocab_size",
+        "encoder_nonlinearity",
+        "decoder_nonlinearity",
+        "norm_type",
+        "use_pre_encoder_decoder_layer_norm",
+        "position_embedding_type",
+        "src_max_position_embeddings",
+        "tgt_max_position_embeddings",
+        "share_embedding_weights",
+        "scale_decoder_outputs",
+        "share_encoder_decoder_embedding",
+        "decoder_start_token_id",
+        "use_projection_bias_in_attention",
+        "use_ffn_bias",
+        "use_transformer_initialization",
+        "mup_base_d_model",
+        "mup_base_d_ff",
+        "mup_base_d_kv",
+        "embeddings_alpha",
+        "output_logits_alpha",
+        "scale_output_logits_by_d",
+        "encoder_attention_logits_alpha",
+        "decoder_attention_logits_alpha",
+        "scale_encoder_qk_dot_by_d",
+        "scale_decoder_qk_dot_by_d",
+    ),
+    defaults=("dropout_rate",),
+    vocabulary="src_vocab_size",
+    spare_rows="extra_ids",
+    token_tables=("encoder_embedding.word_embeddings.", "decoder_embedding.word_embeddings.", "lm_head."),
+)
+CONVERSION = Conversion(VENDOR, HUGGING_FACE, "t5", from_config, to_config, ARCHITECTURE)

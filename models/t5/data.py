@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader
 
+from modelzoo.common.pytorch.generation_config import GenerationConfig
 from modelzoo.errors import InputError
 from modelzoo.kit.config import Params, as_params, reads
-from modelzoo.kit.data import DataInfo, Output, Record, Shards, TokenDataset, padded, without_padding
+from modelzoo.kit.data import DataInfo, Output, Record, Shards, TokenDataset, log, padded, without_padding
 
 from . import spans
 from .config import T5Config, T5Data
@@ -54,7 +55,9 @@ class Pairs(TokenDataset[Any]):
     def batch(self, rows: np.ndarray, epoch: int) -> Any:
         batch = self.columns(rows, epoch)
         if "decoder_input_ids" not in batch:
-            batch["decoder_input_ids"] = np.insert(batch["labels"][:, :-1], 0, self.tokenizer.decoder_start_id, 1)
+            start = self.model.decoder_start_token_id
+            start = self.tokenizer.decoder_start_id if start is None else start
+            batch["decoder_input_ids"] = np.insert(batch["labels"][:, :-1], 0, start, 1)
         batch = {name: self.checked(batch[name]) for name in (*SOURCE, *TARGET)}
         if self.trims and not self.predicting:
             batch = without_padding(without_padding(batch, SOURCE[1], SOURCE), TARGET[1], TARGET)
@@ -63,10 +66,16 @@ class Pairs(TokenDataset[Any]):
         return batch
 
     def prediction_records(self, outputs: Iterator[Output], folder: Path, info: DataInfo) -> Iterator[Record]:
-        eos = self.tokenizer.id_of("eos")
+        tokenizer = info.tokenizer or self.tokenizer  # the model's may have added tokens
+        generation = GenerationConfig.from_assets(info.assets, info.source)
+        stop_ids = generation.stop_ids(tokenizer.id_of("eos"))
+        if unused := generation.unsupported(samples=False) + ["do_sample: True"] * bool(generation.do_sample):
+            log.warning(
+                "Predictions are greedy, so the model's generation settings %s are not applied.", ", ".join(unused)
+            )
         for batch, generated, _ in outputs:
             for source, real, ids in zip(batch["input_ids"], batch["attention_mask"] > 0, generated, strict=True):
-                texts = (self.tokenizer.decode(row[row != eos]).strip() for row in (source[real], ids))
+                texts = (tokenizer.decode(row[~np.isin(row, stop_ids)]).strip() for row in (source[real], ids))
                 yield dict(zip(("source", "prediction"), texts, strict=True))
 
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 import modelzoo.common.pytorch.layers as layers
 from modelzoo.common.pytorch.generation import NextLogits, generate_tokens
+from modelzoo.common.pytorch.generation_config import GenerationConfig
 from modelzoo.common.pytorch.heads import VocabularyHead, mean_over
 from modelzoo.kit.config import Params, block_groups, reads, truncated_normal
 from modelzoo.kit.data import DataInfo
@@ -90,6 +91,7 @@ class T5Model(nn.Module):
     conversion = CONVERSION
     lr_groups = block_groups("encoder") | block_groups("decoder") | {"lm_head": ["lm_head.weight"]}
     eos_id: int | None = None  # where predictions end
+    generation = GenerationConfig()  # further stop tokens and rules, if the weights came with some
 
     def __init__(self, params: T5Config | Params) -> None:
         super().__init__()
@@ -135,6 +137,7 @@ class T5Model(nn.Module):
 
     def use_data(self, info: DataInfo) -> None:
         self.eos_id = info.eos_id
+        self.generation = GenerationConfig.from_assets(info.assets, info.source)
 
     def _embed(self, table: layers.EmbeddingLayer, ids: Tensor, past: int = 0) -> tuple[Tensor, Tensor | None]:
         x = table(ids, past_length=past)
@@ -178,11 +181,12 @@ class T5Model(nn.Module):
         return lambda tokens: self.lm_head(self.decode(tokens, memory, padding, cache)[:, -1])
 
     def predict(self, batch: Batch) -> Tensor:
-        next_logits, start = (
-            self.decoding(batch["input_ids"], batch["attention_mask"]),
-            batch["decoder_input_ids"][:, :1],
+        """The likeliest token at each step, for as many steps as the labels have room for."""
+        length, stop_ids = batch["labels"].shape[1], self.generation.stop_ids(self.eos_id)
+        next_logits = self.generation.constrained(
+            self.decoding(batch["input_ids"], batch["attention_mask"]), length, stop_ids
         )
-        return torch.cat(list(generate_tokens(next_logits, start, batch["labels"].shape[1], self.eos_id)), 1)
+        return torch.cat(list(generate_tokens(next_logits, batch["decoder_input_ids"][:, :1], length, stop_ids)), 1)
 
 
 build_model = T5Model

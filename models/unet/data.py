@@ -22,6 +22,8 @@ PALETTE = np.array([[0, 0, 0], [255, 255, 255], *np.random.default_rng(0).intege
 class Scans(BatchDataset):
     """Images or volumes from one folder of shards, normalised, and for training cropped and augmented."""
 
+    renumbers = True
+
     def __init__(self, folder: Path, data: UNetData, model: UNetConfig, training: bool) -> None:
         if data.data_processor not in (None, "Hdf5DataProcessor") and not any(folder.glob("*.h5")):
             raise MissingData(
@@ -38,11 +40,6 @@ class Scans(BatchDataset):
             ("model.input_channels", model.input_channels, channels),
             ("model.use_conv3d", model.use_conv3d, len(size) == 3),
             ("image_shape", data.image_shape, stated),
-            (
-                "model.num_classes",
-                model.num_classes,
-                max(model.num_classes, self.shards.manifest.get("num_classes", 0)),
-            ),
         ):
             if given != found:
                 raise InputError(f"{key} is {given}, but the data in {folder} needs {found}. Set it to that.")
@@ -64,13 +61,16 @@ class Scans(BatchDataset):
         if "label" not in example and not self.predicting:
             raise InputError(f"{self.folder} has no masks, so it is only for --mode predict.")
         mask = example.get("label", np.zeros(size)).reshape(size).astype(np.int32)
-        if (highest := mask[mask != IGNORED].max(initial=0)) >= self.model.num_classes:
-            raise InputError(
-                f"{self.folder} has class {highest}, but model.num_classes is {self.model.num_classes}. Raise it."
-            )
         image = self._normalised(image)
         if self.predicting:
             return image, mask
+        counted = mask != IGNORED
+        if self.class_ids is not None:
+            mask[counted] = self.class_ids[mask[counted]]
+        if (highest := mask[counted].max(initial=0)) >= self.model.num_classes:
+            raise InputError(
+                f"{self.folder} has class {highest}, but model.num_classes is {self.model.num_classes}. Raise it."
+            )
         if crop := self.data.crop_size:
             if len(crop) != len(size) or np.greater(crop, size).any():
                 raise InputError(f"crop_size {crop} does not fit an image of {list(size)} in {self.folder}. Lower it.")

@@ -1,12 +1,13 @@
 """For a model's `config.py`: declaring its keys, and those of its data."""
 
-from modelzoo.common.data.auto_sizes import fill_auto
+from modelzoo.common.data.auto_sizes import data_states, fill_auto
 from modelzoo.common.data.config import DataConfig
 from modelzoo.common.params import Params, Section, reads
 from modelzoo.common.params.load import as_params
 from modelzoo.common.params.section import Auto, Count, Invalid, OldSwitch, Positive, Probability, Rate
 from modelzoo.data_preprocessing.samples import DIGITS, sample_folder
 from modelzoo.kit.transformer import (
+    TRANSFORMER_KEYS,
     ActivationName,
     Depth,
     InitializerSpec,
@@ -20,6 +21,7 @@ from modelzoo.kit.transformer import (
 
 __all__ = [
     "DIGITS",
+    "TRANSFORMER_KEYS",
     "ActivationName",
     "Auto",
     "Count",
@@ -38,6 +40,7 @@ __all__ = [
     "TransformerConfig",
     "as_params",
     "block_groups",
+    "data_states",
     "fill_auto",
     "reads",
     "sample_folder",

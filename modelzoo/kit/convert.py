@@ -2,11 +2,24 @@
 
 from modelzoo.common.checkpoints.conversion import (
     VENDOR_SPELLINGS,
+    Architecture,
     Conversion,
     Names,
+    activation_from,
     add_zero_biases,
+    refuse_settings,
     refuse_unless,
     vendor_block,
 )
 
-__all__ = ["VENDOR_SPELLINGS", "Conversion", "Names", "add_zero_biases", "refuse_unless", "vendor_block"]
+__all__ = [
+    "VENDOR_SPELLINGS",
+    "Architecture",
+    "Conversion",
+    "Names",
+    "activation_from",
+    "add_zero_biases",
+    "refuse_settings",
+    "refuse_unless",
+    "vendor_block",
+]

@@ -1,8 +1,9 @@
 """For a model's `data.py`: data sets, the readers of our shards and the vendor's folders, and predictions."""
 
+from modelzoo.common.data.classes import MASK_VALUES
 from modelzoo.common.data.dataset import BatchDataset, Output, Record
 from modelzoo.common.data.idx import read_mnist
-from modelzoo.common.data.info import MASK_VALUES, DataInfo, Texts
+from modelzoo.common.data.info import DataInfo, Texts
 from modelzoo.common.data.manifest import fingerprint_of
 from modelzoo.common.data.permutation import permute
 from modelzoo.common.data.shards import Shards

@@ -143,6 +143,28 @@ class TransformerConfig(Section):
         return factors if self.mup_base_hidden_size else {}
 
 
+# Those of its keys that belong to a model's weights, for `Architecture.keys`.
+TRANSFORMER_KEYS = (
+    "hidden_size",
+    "num_hidden_layers",
+    "num_heads",
+    "filter_size",
+    "layer_norm_epsilon",
+    "attention_type",
+    "use_projection_bias_in_attention",
+    "use_ffn_bias_in_attention",
+    "use_ffn_bias",
+    "share_embedding_weights",
+    "embeddings_scale",
+    "mup_base_hidden_size",
+    "mup_base_filter_size",
+    "scale_qk_dot_by_d",
+    "attention_logits_alpha",
+    "output_logits_alpha",
+    "scale_output_logits_by_d",
+)
+
+
 def block_groups(stack: str) -> dict[str, list[str]]:
     """Learning-rate groups for the matrices of a stack of blocks."""
     groups = {

@@ -8,11 +8,13 @@ from modelzoo.common.pytorch.metrics.base import (
     reset_all_metrics,
 )
 from modelzoo.common.pytorch.metrics.confusion import DiceCoefficientMetric, FBetaScoreMetric, MeanIOUMetric
+from modelzoo.common.pytorch.metrics.correlation import CorrelationMetric
 from modelzoo.common.pytorch.metrics.means import AccuracyMetric, PerplexityMetric
 
 __all__ = [
     "AccuracyMetric",
     "CBMetric",
+    "CorrelationMetric",
     "DeviceOutputs",
     "DiceCoefficientMetric",
     "FBetaScoreMetric",

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from modelzoo.kit.config import Auto, Params, Probability
+from modelzoo.kit.config import Auto, Params, Probability, data_states
 
 from ..config import EncoderConfig, EncoderData
 
@@ -30,5 +30,18 @@ class ClassifierConfig(EncoderConfig):
     num_labels: Auto
     """`auto` takes it from the data."""
     problem_type: Literal["single_label_classification", "multi_label_classification", "regression"] | None = None
-    """By default regression for one label, else a single label."""
+    """By default several labels if the data has them, regression for one output, and else a single label."""
+    positive_label: str | None = None
+    """Of two classes, the one that `positive_f1` scores. By default one called positive, true, yes or 1, else the second."""
     task_dropout: Probability = 0.1
+
+    @classmethod
+    def complete(cls, section: dict[str, Any], params: Params, name: str) -> None:
+        super().complete(section, params, name)
+        if section.get("problem_type") is None and data_states("multi_label", cls.data, params):
+            section["problem_type"] = "multi_label_classification"
+
+    @property
+    def task(self) -> str:
+        """`problem_type`, with its default filled in."""
+        return self.problem_type or ("regression" if self.num_labels == 1 else "single_label_classification")

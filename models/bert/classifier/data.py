@@ -1,4 +1,4 @@
-"""Labelled texts. A batch has BERT's three inputs and `labels` [B]."""
+"""Labelled texts. A batch has BERT's three inputs and `labels`: [B], or for several labels to a text [B, labels]."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -24,10 +24,6 @@ class LabelledTexts(Rows[ClassifierData, ClassifierConfig]):
     def __init__(self, folder: Path, data: ClassifierData, model: ClassifierConfig, training: bool) -> None:
         self.training = training if data.is_training is None else data.is_training
         super().__init__(folder, data, model)
-        if self.table.manifest.get("regression") and model.num_labels > 1:
-            raise InputError(
-                f"{folder} has numbers to predict, so model.num_labels must be 1 or auto, not {model.num_labels}."
-            )
 
     def open_table(self) -> RowTable:
         if not self.data.data_processor or not (self.folder / "train.tsv").exists():
@@ -57,25 +53,58 @@ class LabelledTexts(Rows[ClassifierData, ClassifierConfig]):
 
     def columns(self, rows: np.ndarray, epoch: int) -> dict[str, np.ndarray]:
         batch = self.table.take(rows)
-        if not self.predicting and self.model.num_labels > 1 and batch["labels"].max() >= self.model.num_labels:
+        if self.predicting:  # folders with other kinds of labels may then share a run
+            return batch | {"labels": np.zeros(len(rows), np.int32)}
+        return batch | {"labels": self._targets(batch["labels"])}
+
+    def _targets(self, labels: np.ndarray) -> np.ndarray:
+        """The stored labels, as the model's classes."""
+        if self.model.task == "regression":
+            return labels
+        if labels.ndim == 2:  # a 1 for each of the data's classes that the text has
+            targets = np.zeros((len(labels), self.model.num_labels), labels.dtype)
+            targets[:, slice(labels.shape[1]) if self.class_ids is None else self.class_ids] = labels
+            return targets
+        labels = labels if self.class_ids is None else self.class_ids[labels]
+        if labels.max() >= self.model.num_labels:
             raise InputError(
-                f"{self.folder} has the label {batch['labels'].max()}, but model.num_labels is {self.model.num_labels}."
+                f"{self.folder} has the label {labels.max()}, but model.num_labels is {self.model.num_labels}."
             )
-        return batch
+        if self.model.task == "multi_label_classification":
+            return labels[:, None] == np.arange(self.model.num_labels)
+        return labels
 
     def check_for_labels(self) -> None:
         super().check_for_labels()
-        self.check_labels("num_labels", self.model.num_labels)
+        manifest, task, classes = self.table.manifest, self.model.task, self.info().classes
+        if manifest.get("regression") and (self.model.num_labels > 1 or task != "regression"):
+            problem = f"numbers to predict, and the model has {self.model.num_labels} classes"
+            fix = "Train it with model.num_labels set to 1 or auto, and problem_type to regression."
+        elif manifest.get("multi_label") and task != "multi_label_classification":
+            problem = f"several labels to a text, and model.problem_type is {task}"
+            fix = "Set that to multi_label_classification."
+        elif task == "regression" and classes and (len(classes) == 1 or not classes.are_bare):
+            problem = f"the classes {classes}, and the model predicts a number"
+            fix = "To classify, it needs two classes or more. For numbers, preprocess with --regression."
+        else:
+            return
+        raise InputError(f"{self.folder} has {problem}. {fix}")
 
     def prediction_records(self, outputs: Iterator[Output], folder: Path, info: DataInfo) -> Iterator[Record]:
-        names = info.labels or range(self.model.num_labels)
+        names: list[str | int] = [*info.labels, *range(len(info.labels), self.model.num_labels)]
         for batch, scores, _ in outputs:
             texts = [self.records[index] for index in batch["record"]] if "record" in batch else [{}] * len(scores)
             for text, row in zip(texts, scores.tolist(), strict=True):
-                best = int(np.argmax(row))
-                yield text | (
-                    {"value": row[0]} if len(row) == 1 else {"label": names[best], "probability": round(row[best], 6)}
-                )
+                yield text | self._prediction(row, names)
+
+    def _prediction(self, scores: list[float], names: list[str | int]) -> Record:
+        if self.model.task == "regression":
+            return {"value": scores[0] if len(scores) == 1 else scores}
+        if self.model.task == "multi_label_classification":
+            chances = {name: round(score, 6) for name, score in zip(names, scores, strict=False)}
+            return {"labels": [name for name, chance in chances.items() if chance > 0.5], "probabilities": chances}
+        best = int(np.argmax(scores))
+        return {"label": names[best], "probability": round(scores[best], 6)}
 
 
 def _loader(params: Params, name: str) -> DataLoader[Any] | None:

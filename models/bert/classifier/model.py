@@ -4,11 +4,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from modelzoo.common.pytorch.layers import Dropout
-from modelzoo.common.pytorch.metrics import AccuracyMetric, FBetaScoreMetric
+from modelzoo.common.pytorch.metrics import AccuracyMetric, CBMetric, CorrelationMetric, FBetaScoreMetric
+from modelzoo.errors import InputError, suggest
 from modelzoo.kit.config import Params, reads
+from modelzoo.kit.data import DataInfo
 
 from ..model import Batch, BertBase, output_layer
 from .config import ClassifierConfig
+from .metrics import ClassScores, LabelSetScores
+
+POSITIVE_NAMES = ("positive", "pos", "true", "yes", "1")
 
 
 @reads(ClassifierConfig)
@@ -21,34 +26,54 @@ class BertClassifier(BertBase):
         config = ClassifierConfig.read(params, "model")
         super().__init__(config, pooled=True)
         self.config = config
-        self.problem_type = config.problem_type or (
-            "regression" if config.num_labels == 1 else "single_label_classification"
-        )
+        self.problem_type = config.task
         self.dropout = Dropout(config.task_dropout)
         self.classifier = output_layer(config, config.num_labels)
         self.accuracy = AccuracyMetric("eval/accuracy")
         self.f1 = FBetaScoreMetric(2, name="eval/f1_score") if config.num_labels == 2 else None
         self.by_part = {f"is_{part}": AccuracyMetric(f"eval/accuracy_{part}") for part in ("matched", "mismatched")}
+        self.scores: CBMetric
+        if self.problem_type == "regression":
+            self.scores = CorrelationMetric("eval")
+        elif self.problem_type == "multi_label_classification":
+            self.scores = LabelSetScores(config.num_labels)
+        else:
+            self.scores = ClassScores(config.num_labels)
+
+    def use_data(self, info: DataInfo) -> None:
+        if not isinstance(self.scores, ClassScores):
+            return
+        names, wanted = info.labels or ["0", "1"], self.config.positive_label
+        if wanted is None:
+            self.scores.positive = 0 if names[0].lower() in POSITIVE_NAMES else 1
+        elif wanted in names:
+            self.scores.positive = names.index(wanted)
+        else:
+            raise InputError(f"model.positive_label is {wanted!r}, which is no label. {suggest(wanted, names)}")
 
     def logits(self, batch: Batch) -> Tensor:
         return self.classifier(self.dropout(self.bert.pooler(self.bert(batch)[:, 0])))  # [B, labels]
 
     def forward(self, batch: Batch) -> Tensor:
         logits, labels = self.logits(batch), batch["labels"]
-        if self.problem_type == "regression":
-            return F.mse_loss(logits, labels.reshape(logits.shape).to(logits.dtype))
-        if self.problem_type == "multi_label_classification":
-            return F.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype))
-        labels = labels.flatten().long()
-        if not self.training and self.config.compute_eval_metrics:
-            guesses = logits.argmax(-1)
-            self.accuracy(labels, guesses)
-            if self.f1:
-                self.f1(labels, guesses)
-            for feature, accuracy in self.by_part.items():
-                if feature in batch:
-                    accuracy(labels, guesses, batch[feature])
-        return F.cross_entropy(logits, labels)
+        is_scored = not self.training and self.config.compute_eval_metrics
+        if self.problem_type == "single_label_classification":
+            labels = labels.flatten().long()
+            if is_scored:
+                self._score(labels, logits.argmax(-1), batch)
+            return F.cross_entropy(logits, labels)
+        labels = labels.reshape(logits.shape)
+        if is_scored:
+            self.scores(labels, logits)
+        loss = F.mse_loss if self.problem_type == "regression" else F.binary_cross_entropy_with_logits
+        return loss(logits, labels.to(logits.dtype))
+
+    def _score(self, labels: Tensor, guesses: Tensor, batch: Batch) -> None:
+        for metric in filter(None, (self.accuracy, self.f1, self.scores)):
+            metric(labels, guesses)
+        for feature, accuracy in self.by_part.items():
+            if feature in batch:
+                accuracy(labels, guesses, batch[feature])
 
     def predict(self, batch: Batch) -> Tensor:
         logits = self.logits(batch).float()

@@ -1,5 +1,6 @@
 """Windows of question and context. A batch has BERT's three inputs, `labels` [B, 2], and what scoring needs."""
 
+import math
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from modelzoo.kit.config import Params, reads
-from modelzoo.kit.data import DataInfo, Output, Record, literal
+from modelzoo.kit.data import DataInfo, Output, Record, literal, log
 
 from ..rows import INPUTS, Rows, loader
 from .config import QAConfig, QAData
@@ -36,6 +39,15 @@ class AnswerWindows(Rows[QAData, QAConfig]):
     def info(self) -> DataInfo:
         return replace(super().info(), texts={self.source: self} if self.has_text else {})
 
+    def check_for_labels(self) -> None:
+        super().check_for_labels()
+        is_unstated = "has_unanswerable" not in self.table.manifest and self.model.allow_empty_answer is None
+        if self.has_text and is_unstated and not all(record["answers"] for record in self.records):
+            log.warning(
+                "%s has questions without an answer. To let the model answer nothing, set model.allow_empty_answer.",
+                self.folder,
+            )
+
     def from_csv(self, row: dict[str, str]) -> dict[str, Any]:
         inputs = (np.array(literal(row[name])) for name in ("input_ids", "input_mask", "segment_ids"))
         return dict(zip(INPUTS, inputs, strict=True)) | {
@@ -48,19 +60,22 @@ class AnswerWindows(Rows[QAData, QAConfig]):
 
     def prediction_records(self, outputs: Iterator[Output], folder: Path, info: DataInfo) -> Iterator[Record]:
         records = self.records
-        windows = (
-            (record, score, *span)
-            for batch, (scores, spans), _ in outputs
-            for record, score, span in zip(batch["record"].tolist(), scores.tolist(), spans.tolist(), strict=True)
-        )
-        for index, (_, start, end) in best_spans(windows).items():
+        windows = (window for batch, result, _ in outputs for window in _windows(batch["record"], *result))
+        for index, (score, start, end) in best_spans(windows).items():
             record = records[index]
             yield {
                 "id": record["id"],
                 "question": record["question"],
                 "answer": record["context"][start:end],
-                "start": start,
+                "start": start if end > start else None,
+                "score": round(score, 6) if math.isfinite(score) else None,
             }
+
+
+def _windows(records: Tensor, scores: Tensor, spans: Tensor, empty: Tensor | None = None) -> Iterator[list[float]]:
+    """The rows that `best_spans` takes."""
+    empty = torch.full_like(scores, -math.inf) if empty is None else empty
+    yield from torch.column_stack([column.double() for column in (records, scores, spans, empty)]).tolist()
 
 
 @reads(QAData)

@@ -1,5 +1,6 @@
 """SQuAD's exact match and F1, on the text of each question's best span over all its windows."""
 
+import math
 import re
 import string
 from collections import Counter
@@ -26,19 +27,24 @@ def score_answer(guess: str, answers: Sequence[str]) -> tuple[float, float]:
 
 
 def best_spans(windows: Iterable[Sequence[float]]) -> dict[int, tuple[float, int, int]]:
-    """From rows of (record, score, first character, end) to each record's best."""
+    """From rows of (record, score, first character, end, the empty answer's score) to each record's best answer.
+
+    A window that misses the answer rightly finds none, so the empty answer wins only by its lowest score.
+    """
     best: dict[int, tuple[float, int, int]] = {}
-    for record, score, start, end in windows:
-        span = (score, int(start), int(end))
-        best[int(record)] = max(best.get(int(record), span), span)
-    return best
+    empty: dict[int, float] = {}
+    for number, score, start, end, empty_score in windows:
+        record, span = int(number), (score, int(start), int(end))
+        best[record] = max(best.get(record, span), span)
+        empty[record] = min(empty.get(record, math.inf), empty_score)
+    return {record: (empty[record], 0, 0) if empty[record] > span[0] else span for record, span in best.items()}
 
 
 class AnswerScores(CBMetric):
     """Exact match and F1. A question's windows may be on different ranks, so each window has a line of its own in
     two tables that add up over the ranks."""
 
-    windows: Tensor  # the record, score, first character and end, summed over the visits
+    windows: Tensor  # the rows that `best_spans` takes, summed over the visits
     visits: Tensor  # a mixture may repeat a window
     texts: Mapping[int, Texts] = {}
 
@@ -49,12 +55,14 @@ class AnswerScores(CBMetric):
     def init_state(self) -> None:
         self.first_lines = dict(zip(self.texts, accumulate(map(len, self.texts.values()), initial=0), strict=False))
         lines = sum(map(len, self.texts.values()))
-        self.register_state("windows", torch.zeros(lines, 4))
+        self.register_state("windows", torch.zeros(lines, 5))
         self.register_state("visits", torch.zeros(lines))
 
-    def update_on_host(self, rows: Tensor, records: Tensor, scores: Tensor, characters: Tensor, source: Tensor) -> None:
+    def update_on_host(
+        self, rows: Tensor, records: Tensor, scores: Tensor, characters: Tensor, source: Tensor, empty: Tensor
+    ) -> None:
         lines = rows + torch.tensor([self.first_lines[folder] for folder in source.tolist()])
-        columns = (records[:, None], scores[:, None], characters)
+        columns = (records[:, None], scores[:, None], characters, empty[:, None])
         self.windows.index_add_(0, lines, torch.cat([column.double() for column in columns], 1))
         self.visits.index_add_(0, lines, torch.ones(len(lines), dtype=self.visits.dtype))
 

@@ -37,7 +37,8 @@ class BertQA(BertBase):
         """The sum of the start's and the end's cross-entropy. A label past the row's end does not count."""
         logits, labels = self.logits(batch), batch["labels"].long()
         if not self.training and self.config.compute_eval_metrics and self.scores.texts and "source" in batch:
-            self.scores(batch["row"], batch["record"], *self.best_span(logits, batch["offsets"]), batch["source"])
+            scores, characters = self.best_span(logits, batch["offsets"])
+            self.scores(batch["row"], batch["record"], scores, characters, batch["source"], self.empty_score(logits))
         labels = labels.masked_fill(labels >= logits.shape[1], -100)
         return F.cross_entropy(logits.transpose(1, 2).flatten(0, 1), labels.flatten(), reduction="sum") / len(labels)
 
@@ -49,8 +50,16 @@ class BertQA(BertBase):
         score, pair = (starts[:, :, None] + ends[:, None]).masked_fill(impossible, -math.inf).flatten(1).max(1)
         return score, offsets.gather(1, torch.stack([pair // len(at), pair % len(at)], 1)[:, None])[:, 0]
 
-    def predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return self.best_span(self.logits(batch), batch["offsets"])
+    def empty_score(self, logits: Tensor) -> Tensor:
+        """Each window's score [B] for having no answer, which is that of the span on its first token."""
+        score = logits[:, 0].float().sum(-1) - self.config.empty_answer_margin
+        return score if self.config.allow_empty_answer else torch.full_like(score, -math.inf)
+
+    def predict(self, batch: Batch) -> tuple[Tensor, ...]:
+        """The results of `best_span`, and with `allow_empty_answer` that of `empty_score`."""
+        logits = self.logits(batch)
+        best = self.best_span(logits, batch["offsets"])
+        return (*best, self.empty_score(logits)) if self.config.allow_empty_answer else best
 
 
 build_model = BertQA

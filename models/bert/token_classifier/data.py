@@ -8,6 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader
 
 from modelzoo.errors import InputError
@@ -46,12 +47,14 @@ class TaggedWords(Rows[TaggerData, TaggerConfig]):
         labels = padded([self._label_ids[label] for label in row["labels"].split()], len(features["input_ids"]))
         return features | {"labels": labels, "loss_mask": features["attention_mask"]}
 
-    def check_for_labels(self) -> None:
-        super().check_for_labels()
-        self.check_labels("num_classes", self.model.num_classes)
+    def columns(self, rows: np.ndarray, epoch: int) -> dict[str, np.ndarray]:
+        batch = self.table.take(rows)
+        if self.class_ids is not None:
+            batch["labels"] = np.where(batch["loss_mask"] > 0, self.class_ids[batch["labels"]], 0)
+        return batch
 
     def prediction_records(self, outputs: Iterator[Output], folder: Path, info: DataInfo) -> Iterator[Record]:
-        names = info.labels or [str(index) for index in range(self.model.num_classes)]
+        names = [*info.labels, *map(str, range(len(info.labels), self.model.num_classes))]
         rows = (
             row
             for batch, ids, _ in outputs

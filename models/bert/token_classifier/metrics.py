@@ -1,4 +1,4 @@
-"""F1 over BIO tags. Both metrics need the tags' names, which the data supplies."""
+"""Accuracy and F1 over tags. Entities are found from the tags' names, in the BIO, BIOES or BILOU scheme."""
 
 from collections.abc import Sequence
 
@@ -8,22 +8,28 @@ from torch import Tensor
 from modelzoo.common.pytorch.metrics import CBMetric
 
 
+def _parts(tag: str) -> tuple[str, str]:
+    """A tag's place in its entity, and the entity's type. The place is empty for O, or for a part of speech."""
+    mark, _, kind = tag.partition("-")
+    return (mark, kind) if mark in ("B", "I", "E", "L", "S", "U") else ("", "")
+
+
 def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
     """Each entity's type, first word and end. An I tag that continues nothing starts an entity, as CoNLL scores it."""
     found: list[tuple[str, int, int]] = []
     is_open = False
     for index, tag in enumerate(tags):
-        mark, _, kind = tag.partition("-")
+        mark, kind = _parts(tag)
         if mark in ("I", "E", "L") and is_open and found[-1][0] == kind:
             found[-1] = (kind, found[-1][1], index + 1)
-        elif mark in ("B", "I", "E", "L", "S", "U"):
+        elif mark:
             found.append((kind, index, index + 1))
         is_open = mark in ("B", "I")
     return found
 
 
 class TagF1(CBMetric):
-    """`f1_score` is the mean F1 of the B and I tags. `entity_f1` counts only entities that are right in span and type."""
+    """`f1_score` is the mean F1 of the tags other than O. `entity_f1` counts entities that are right in span and type."""
 
     by_tag: Tensor
     by_entity: Tensor
@@ -52,9 +58,7 @@ class TagF1(CBMetric):
         def f1(counts: Tensor) -> float:
             return float((2 * counts[0] / (counts[1] + counts[2])).nan_to_num(0).mean())
 
-        inside = [index for index, tag in enumerate(self.tags) if tag.partition("-")[0] in ("B", "I")]
-        return (
-            {"f1_score": f1(self.by_tag[:, inside]), "entity_f1": f1(self.by_entity)}
-            if inside
-            else {"f1_score": f1(self.by_tag)}
-        )
+        accuracy = {"accuracy": float((self.by_tag[0].sum() / self.by_tag[1].sum()).nan_to_num(0))}
+        if inside := [index for index, tag in enumerate(self.tags) if _parts(tag)[0]]:
+            return {"f1_score": f1(self.by_tag[:, inside]), "entity_f1": f1(self.by_entity)} | accuracy
+        return {"f1_score": f1(self.by_tag)} | accuracy

@@ -1,0 +1,108 @@
+"""What transformers' files beside a tokenizer change in it, so that we get the ids that transformers gets."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, normalizers, pre_tokenizers
+
+from modelzoo.common import hub
+from modelzoo.errors import InputError
+
+# These classes take tokenizer.json as it is. The others build its parts again from the settings.
+_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_BERT_SETTINGS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_ROLE_KEYS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_EXTRA_KEYS = ("additional_special_tokens", "extra_special_tokens")
+# They change nothing in a tokenizer.json, so they travel with a model until it is exported.
+_CARRIED = (
+    "model_max_length",
+    "padding_side",
+    "truncation_side",
+    "add_bos_token",
+    "clean_up_tokenization_spaces",
+    "split_special_tokens",
+    "chat_template",
+)
+SETTINGS = "tokenizer_settings.json"  # the asset that carries them
+
+
+def read_settings(folder: hub.Folder) -> dict[str, Any]:
+    """`tokenizer_config.json`, with what older releases of transformers kept in two files of their own."""
+    settings = folder.read_json("tokenizer_config.json")
+    if "added_tokens_decoder" in settings:
+        return settings
+    settings |= folder.read_json("special_tokens_map.json")
+    if added := folder.read_json("added_tokens.json"):
+        settings["added_tokens_decoder"] = {str(index): {"content": text} for text, index in added.items()}
+    return settings
+
+
+def carried_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    older = {"model_max_length": settings["max_len"]} if "max_len" in settings else {}
+    return older | {key: settings[key] for key in _CARRIED if key in settings}
+
+
+def token_text(token: Any) -> str | None:
+    """A token is saved as its text, or as an object that also has its flags."""
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def with_settings(definition: str, settings: Mapping[str, Any], source: str) -> str:
+    """The text of a tokenizer.json, changed as the settings say."""
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(definition)
+    except Exception as error:  # the library raises nothing narrower
+        raise InputError(f"The tokenizer {source} is not a valid tokenizer.json: {error}") from error
+    try:
+        if settings.get("tokenizer_class") not in _GENERIC_CLASSES:
+            _set_text_handling(tokenizer, settings)
+        _add_tokens(tokenizer, settings, source)
+    except (TypeError, KeyError, AttributeError) as error:
+        raise InputError(
+            f"The tokenizer's settings in {source} are not as transformers writes them ({error}). Fetch them again."
+        ) from error
+    return tokenizer.to_str()
+
+
+def _set_text_handling(tokenizer: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
+    if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
+        for key in _BERT_SETTINGS.keys() & settings.keys():
+            setattr(tokenizer.normalizer, _BERT_SETTINGS[key], settings[key])
+    if (prefix_space := settings.get("add_prefix_space")) is None:
+        return
+    whole: Any = tokenizer.pre_tokenizer
+    for part in list(whole) if type(whole).__name__ == "Sequence" else [whole]:
+        if isinstance(part, pre_tokenizers.ByteLevel):
+            part.add_prefix_space = prefix_space
+        elif isinstance(part, pre_tokenizers.Metaspace) and not prefix_space:
+            part.prepend_scheme = "never"
+
+
+def _add_tokens(tokenizer: tokenizers.Tokenizer, settings: Mapping[str, Any], source: str) -> None:
+    """Add the tokens that the settings list and the tokenizer lacks. Those with an id must get that id."""
+    named = [settings.get(key) for key in _ROLE_KEYS]
+    for key in _EXTRA_KEYS:
+        extra = settings.get(key) or []
+        named += extra.values() if isinstance(extra, dict) else extra
+    special = [text for text in map(token_text, named) if text]
+    present = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+
+    listed = settings.get("added_tokens_decoder") or {}
+    for index in sorted(listed, key=int):
+        text = listed[index]["content"]
+        if text not in present:
+            flags = {"special": text in special, "normalized": text not in special}
+            flags |= {flag: listed[index][flag] for flag in _TOKEN_FLAGS if flag in listed[index]}
+            tokenizer.add_tokens([AddedToken(text, **flags)])
+        if (found := tokenizer.token_to_id(text)) != int(index):
+            raise InputError(
+                f"The settings in {source} give the added token {text!r} the id {index}, and its vocabulary gives it "
+                f"{found}. The files do not belong together: load the tokenizer in transformers, and save it again."
+            )
+    tokenizer.add_special_tokens([text for text in dict.fromkeys(special) if tokenizer.token_to_id(text) is None])

@@ -1,0 +1,194 @@
+"""What a run takes from the weights that it starts from, before anything is built: the architecture and the sizes.
+
+The user's own params always win. A key that they leave out or set to `auto` is the stored model's, and so is one that
+only a shipped params file sets, since that file was written for other weights.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import modelzoo
+from modelzoo.common.checkpoints import Checkpoint
+from modelzoo.common.checkpoints.conversion import Architecture
+from modelzoo.common.checkpoints.file import is_ours
+from modelzoo.common.checkpoints.foreign import Foreign, open_foreign
+from modelzoo.common.checkpoints.stored_model import StoredModel
+from modelzoo.common.data.auto_sizes import classes_in
+from modelzoo.common.data.classes import Classes
+from modelzoo.common.data.manifest import read_manifest
+from modelzoo.common.model_spec import ModelSpec
+from modelzoo.common.params import Params, Section
+from modelzoo.common.params.runconfig import RunConfig
+from modelzoo.common.trainer.starting import checkpoints_in, named_paths, newest_readable
+from modelzoo.errors import InputError
+
+_SHIPPED = (Path(modelzoo.__file__).parent / "configs").resolve()
+
+
+@dataclass
+class Inheritance:
+    """The stored model that a run starts from, and how the run's params came to differ from it or from themselves."""
+
+    stored: StoredModel
+    is_new_task: bool  # the run trains these weights from step 0, perhaps on other classes
+    continues_folder: bool = False  # they are those of the run that `model_dir` holds, and it trains on
+    replaced: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # a shipped value, and the one in its place
+    contradicted: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # the user's value, and the stored one
+
+
+def inherit(
+    model: ModelSpec, params: Params, config: RunConfig, folders: Callable[[Sequence[str]], list[Path]]
+) -> Inheritance | None:
+    """Complete the `model` section from the weights, if there are any. `folders` finds data sections' folders."""
+    source, is_own = _source(config, params)
+    if source is None:
+        return None
+    has_step = isinstance(source, Checkpoint) and "global_step" in source.header["state"]
+    resumes = is_own or (has_step and "global_step" in config.states)
+    inheritance = Inheritance(
+        StoredModel.of(source, model.conversion),
+        is_new_task=params.trains and not resumes,
+        continues_folder=params.trains and is_own,
+    )
+    # A run that began from new weights has its architecture from the params, and a change to that is refused later.
+    is_the_params_own = (
+        inheritance.continues_folder and isinstance(source, Checkpoint) and not source.state("run", "origin")
+    )
+    if model.config and model.architecture and inheritance.stored.settings and not is_the_params_own:
+        section = _Section(model.config, model.architecture, params, inheritance)
+        section.take_architecture()
+        section.take_vocabulary(
+            folders(["train_input", "eval_input"]), has_tokenizer=lambda: "tokenizer.json" in source.assets
+        )
+        section.take_head(folders(["train_input"]))
+    return inheritance
+
+
+def _source(config: RunConfig, params: Params) -> tuple[Checkpoint | Foreign | None, bool]:
+    """The weights that the run will choose, and whether they are in its own folder. Only headers are read."""
+    named = named_paths(config)
+    if named:  # training goes on from its own folder, if the same command has been given before
+        looks_in_folder = params.trains
+    else:
+        looks_in_folder = config.autoload_last_checkpoint or config.mode == "eval_all"
+    if looks_in_folder and not params.compiles_only and (own := newest_readable(config.folder)):
+        return own, True
+    if not named or "model" not in config.states:
+        return None, False
+    if checkpoints_in(named[0]) or is_ours(named[0]):
+        return newest_readable(named[0]), False
+    name = config.checkpoint_path if isinstance(config.checkpoint_path, str) else str(named[0])
+    try:
+        return open_foreign(name), False
+    except InputError as error:
+        if not params.compiles_only:
+            raise
+        params.problems.warnings.append(f"checkpoint_path cannot be opened, so the params alone are compiled. {error}")
+        return None, False
+
+
+class _Section:
+    """The run's `model` section while it is being completed."""
+
+    def __init__(
+        self, schema: type[Section], architecture: Architecture, params: Params, inheritance: Inheritance
+    ) -> None:
+        self.schema, self.architecture, self.inheritance = schema, architecture, inheritance
+        self.problems, self.section = params.problems, params["model"]
+        self.may_grow = inheritance.is_new_task or not params.trains  # an optimizer's state could not follow
+        self.stored = _respelt(schema, inheritance.stored.settings)
+        if inheritance.is_new_task and architecture.implied:
+            self.stored |= architecture.implied(self.stored)
+
+    def take_architecture(self) -> None:
+        for key in self.architecture.keys:
+            if key in self.schema.model_fields:
+                self._take(key, self.stored.get(key))
+        if self.inheritance.stored.is_hugging_face or self.inheritance.continues_folder:
+            self._take_unless_set(self.architecture.defaults)
+
+    def take_vocabulary(self, folders: Sequence[Path], has_tokenizer: Callable[[], bool]) -> None:
+        """The stored size, or the data's if that has added tokens."""
+        key, spare_key = self.architecture.vocabulary, self.architecture.spare_rows
+        if key is None:
+            return
+        size = self.stored.get(key) or self.schema.model_fields[key].default
+        if spare_key:
+            self._take(spare_key, self.stored.get(spare_key), may_differ=True)
+            if isinstance(spare := self.section.get(spare_key, 0), int):
+                size += self.stored.get(spare_key, 0) - spare
+        needed = max((read_manifest(folder).get("vocab_size", 0) for folder in folders), default=0)
+        # Without the model's tokenizer nothing shows that the data's only adds to it.
+        grows = needed > size and self.may_grow and has_tokenizer()
+        own = self._own(key)
+        self._take(key, needed if grows else size, may_differ=isinstance(own, int) and own > size and self.may_grow)
+
+    def take_head(self, training_folders: Sequence[Path]) -> None:
+        """A head for this model's task keeps its classes, and in a new run gains those that only the data has."""
+        key = self.architecture.class_key(self.schema.model_fields)
+        if key != self.architecture.class_key(self.stored):
+            return
+        if key is None:
+            self._take_unless_set(self.architecture.head_keys)
+            return
+        size = self.stored[key]
+        if self.inheritance.is_new_task:
+            data = classes_in(training_folders)
+            classes, rows = head_classes(self.inheritance.stored, size).for_new_task(data, None)
+            if all(row is None for row in rows):  # another task's head, or data that names no classes
+                return
+            size = max(size, len(classes))
+        self._take(key, size, may_differ=self.inheritance.is_new_task)
+        self._take_unless_set(self.architecture.head_keys)
+
+    def _own(self, key: str) -> Any:
+        """What the user has set the key to, or None."""
+        spellings = [key, *(old for old, switch in self.schema.old_spellings.items() if switch.key == key)]
+        written = [name for name in spellings if name in self.section]
+        if all(_SHIPPED in Path(self.problems.origin(("model", name)).source).resolve().parents for name in written):
+            return None
+        value = _respelt(self.schema, self.section).get(key, self.schema.model_fields[key].default)
+        return None if value == "auto" else value
+
+    def _take(self, key: str, value: Any, may_differ: bool = False) -> None:
+        """Give the key the stored `value`, where None is its default, unless the user has set it."""
+        declared = self.schema.model_fields[key]
+        if value is None and declared.is_required():
+            return
+        meant = declared.default if value is None else value
+        if (own := self._own(key)) is not None:
+            if meant is not None and not may_differ and not _same(own, meant):
+                self.inheritance.contradicted[key] = own, meant
+            return
+        before = self.section.get(key, "auto")
+        if _same(before, meant):
+            return
+        if before != "auto":
+            self.inheritance.replaced[key] = before, meant
+        if value is None and (declared.default is not None or key not in self.stored):
+            self.section.pop(key, None)
+        else:
+            self.section[key] = value
+
+    def _take_unless_set(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            if key in self.schema.model_fields and self.stored.get(key) is not None:
+                self.section.setdefault(key, self.stored[key])
+
+
+def head_classes(stored: StoredModel, size: int) -> Classes:
+    """The classes of a stored head of that size. If it came without names, they are bare."""
+    return stored.classes or Classes(tuple(map(str, range(size))), source=stored.path)
+
+
+def _respelt(schema: type[Section], section: Mapping[str, Any]) -> dict[str, Any]:
+    switches = {
+        switch.key: switch.value for old, switch in schema.old_spellings.items() if section.get(old) == switch.when
+    }
+    return dict(section) | switches
+
+
+def _same(first: Any, second: Any) -> bool:
+    return first.lower() == second.lower() if isinstance(first, str) and isinstance(second, str) else first == second

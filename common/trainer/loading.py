@@ -1,0 +1,170 @@
+"""Loading stored weights into a run's model: added tokens grow the tables, and a head's rows follow their classes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from modelzoo.common.checkpoints import Checkpoint
+from modelzoo.common.checkpoints.conversion import Architecture, Converted
+from modelzoo.common.checkpoints.resizing import Resized
+from modelzoo.common.checkpoints.weights import WeightsDiffer, WeightSource, load_weights
+from modelzoo.common.model_spec import ModelOffer
+from modelzoo.common.trainer.edits import reshaped_by_callbacks
+from modelzoo.common.trainer.inheritance import Inheritance
+from modelzoo.common.trainer.run_classes import RunClasses
+from modelzoo.common.trainer.run_spec import RunSpec
+from modelzoo.console import log
+from modelzoo.errors import InputError, count
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+def report_inheritance(spec: RunSpec) -> None:
+    """Say what the stored model has changed in the params, and refuse params that its weights cannot show to be wrong."""
+    inheritance, schema = spec.inheritance, spec.model.config
+    if inheritance is None or schema is None:
+        return
+    if inheritance.replaced:
+        changes = ", ".join(
+            f"{key} {_shown(new)} (not {_shown(old)})" for key, (old, new) in inheritance.replaced.items()
+        )
+        log.info("The architecture is that of %s: %s.", inheritance.stored.path, changes)
+        if inheritance.is_new_task and spec.params.problems.origin(("optimizer",)).source.endswith("tiny.yaml"):
+            log.warning(
+                "The learning rate and the steps are still tiny.yaml's, which suit a small model with new weights. "
+                "To fine-tune, set them, or name other --params."
+            )
+    if not inheritance.continues_folder and inheritance.contradicted.keys() & set(schema.fixed_on_resume):
+        raise _contradiction(inheritance)
+
+
+def load_into(
+    model: nn.Module,
+    source: Checkpoint | Converted,
+    write: Callable[[Tensor, Tensor], Any],
+    spec: RunSpec,
+    classes: RunClasses,
+    *,
+    is_resumed: bool,
+) -> None:
+    """Load all that fits. A new run may have a head of its own, and a resumed one must be the same model."""
+    inheritance, architecture = spec.inheritance, spec.model.architecture
+    heads = () if is_resumed else ModelOffer.of(model).head_prefixes
+    fitted: WeightSource = source
+    if inheritance and architecture and not (is_resumed and spec.trains):
+        shapes = {
+            name: tuple(weight.shape) for name, weight in model.state_dict().items() if isinstance(weight, Tensor)
+        }
+        resized = Resized(source)
+        _grow_tables(resized, shapes, architecture, inheritance)
+        _fit_head(resized, shapes, spec, architecture, inheritance, classes)
+        heads += architecture.class_layer if inheritance.is_new_task else ()
+        fitted = resized if resized.is_changed else source
+    try:
+        load_weights(model, fitted, write, strict=not spec.config.disable_strict_checkpoint_loading, heads=heads)
+    except WeightsDiffer as error:
+        if isinstance(source, Checkpoint) and reshaped_by_callbacks(source):
+            raise InputError(
+                f"A callback added, renamed or replaced weights of the model in {source.path}. To use them outside "
+                "that training run, make the same change in model_fn."
+            ) from error
+        if inheritance and inheritance.contradicted:
+            raise _contradiction(inheritance) from error
+        raise InputError(f"{error.problem} {_fix(error, is_resumed, spec.trains)}") from error
+    if inheritance and not inheritance.continues_folder:
+        for key, (own, stored) in inheritance.contradicted.items():
+            log.warning("model.%s is %s, but %s was trained with %s.", key, _shown(own), source.path, _shown(stored))
+
+
+def _fix(error: WeightsDiffer, is_resumed: bool, trains: bool) -> str:
+    if error.fix:
+        return error.fix
+    anyhow = "To load the weights that both have, pass --disable_strict_checkpoint_loading."
+    if not (is_resumed and trains):
+        return anyhow
+    return (
+        "To start a new task from these weights, pass them as --checkpoint_path with --load_checkpoint_states model, "
+        f"in a new --model_dir. {anyhow}"
+    )
+
+
+def _contradiction(inheritance: Inheritance) -> InputError:
+    differences = inheritance.contradicted.items()
+    lines = [f"model.{key} is {_shown(own)}, and it has {_shown(stored)}" for key, (own, stored) in differences]
+    flags = " ".join(f"--set model.{key}={_shown(stored)}" for key, (_, stored) in differences)
+    listing = "\n  ".join(lines)
+    return InputError(
+        f"The params contradict {inheritance.stored.path}:\n  {listing}\n"
+        f"Leave those keys out, so that the weights decide, or pass {flags}"
+    )
+
+
+def _shown(value: object) -> str:
+    """As a params file, and `--set`, would have it."""
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else str(value).lower()
+    return str(value).replace(" ", "").replace("'", "")
+
+
+def _grow_tables(source: Resized, shapes: Shapes, architecture: Architecture, inheritance: Inheritance) -> None:
+    added = 0
+    for name in source.shapes.keys() & shapes.keys():
+        stored, wanted = source.shapes[name], shapes[name]
+        if name.startswith(architecture.token_tables) and stored[1:] == wanted[1:] and stored[0] < wanted[0]:
+            source.grow(name, wanted[0], inheritance.stored.settings.get(architecture.spare_rows or "", 0))
+            added = wanted[0] - stored[0]
+    if added:
+        say = log.info if inheritance.is_new_task else log.warning
+        say(
+            "The token tables of %s grow by %s, untrained: each is the mean of the others.",
+            source.path,
+            count(added, "row"),
+        )
+
+
+def _fit_head(
+    source: Resized,
+    shapes: Shapes,
+    spec: RunSpec,
+    architecture: Architecture,
+    inheritance: Inheritance,
+    run: RunClasses,
+) -> None:
+    """Keep the stored head's rows for the classes that it knows. Whatever is lost, or untrained, is said."""
+    own = [name for name in shapes if name.startswith(architecture.class_layer)]
+    stored = [name for name in own if name in source.shapes]
+    if not (own and spec.model.config):
+        return
+    if not stored:
+        if not spec.trains:
+            log.warning("%s has no head for this task, so the results are those of an untrained one.", source.path)
+        return
+    settings, head = inheritance.stored.settings, inheritance.stored.classes
+    if settings and architecture.class_key(settings) != architecture.class_key(spec.model.config.model_fields):
+        source.leave_out(stored)
+        log.warning("The head of %s is for another task, so an untrained one takes its place.", source.path)
+        return
+    is_same_shape = all(source.shapes[name] == shapes[name] for name in stored)
+    if not inheritance.is_new_task and not is_same_shape and inheritance.contradicted:
+        raise _contradiction(inheritance)
+    if run.rows is None or (is_same_shape and run.rows == list(range(len(run.rows)))):
+        return
+    kept = [row for row in run.rows if row is not None]
+    # A head with one output for two classes has no row for each.
+    if not kept or any(shapes[name][0] < len(run.rows) or source.shapes[name][0] <= max(kept) for name in stored):
+        source.leave_out(stored)
+        log.warning(
+            "The head of %s is for other classes%s than the data's (%s), so an untrained one takes its place.",
+            source.path,
+            f" ({head})" if head else "",
+            run.classes,
+        )
+        return
+    for name in stored:
+        source.pick(name, run.rows + [None] * (shapes[name][0] - len(run.rows)))
+    if new := [str(name) for name, row in zip(run.classes.names, run.rows, strict=True) if row is None]:
+        log.warning("The head of %s lacks %s, so it gains an untrained row for each.", source.path, ", ".join(new))
+    if lost := [str(name) for index, name in enumerate(head.names) if index not in kept]:
+        key = architecture.class_key(spec.model.config.model_fields)
+        log.warning("The head of %s loses %s. To keep them, set model.%s to auto.", source.path, ", ".join(lost), key)
