@@ -116,7 +116,7 @@ class Classes:
             is_same_task = len(data) == len(self)
         else:
             shared = [name for name, index in zip(data.names, ids, strict=True) if index is not None]
-            is_same_task = len(shared) == len(data) or any(name not in _BACKGROUND for name in shared)
+            is_same_task = 0 < len(shared) == len(data) or any(name not in _BACKGROUND for name in shared)
         if not is_same_task:
             return data, [None] * len(data)
         both = self.extended(data)

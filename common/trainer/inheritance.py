@@ -69,10 +69,9 @@ def inherit(
 def _source(config: RunConfig, params: Params) -> tuple[Checkpoint | Foreign | None, bool]:
     """The weights that the run will choose, and whether they are in its own folder. Only headers are read."""
     named = named_paths(config)
-    if named:  # training goes on from its own folder, if the same command has been given before
-        looks_in_folder = params.trains
-    else:
-        looks_in_folder = config.autoload_last_checkpoint or config.mode == "eval_all"
+    autoloads = config.autoload_last_checkpoint or config.mode == "eval_all"
+    # Training that names its start still goes on from its own folder, when the same command is given again.
+    looks_in_folder = params.trains if named else autoloads
     if looks_in_folder and not params.compiles_only and (own := newest_readable(config.folder)):
         return own, True
     if not named or "model" not in config.states:

@@ -1,0 +1,235 @@
+"""A head keeps its classes, data is matched to them by name, and the scores are scikit-learn's and SciPy's."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from scipy import stats
+from sklearn import metrics
+from twins import command, printed, refusal, save_twin, shards
+
+from modelzoo.cli.main import main
+from modelzoo.common.data.classes import Classes
+from modelzoo.common.pytorch.metrics import CorrelationMetric
+from modelzoo.models import load
+from modelzoo.models.bert.classifier.metrics import ClassScores, LabelSetScores
+from modelzoo.models.bert.qa.metrics import best_spans
+from modelzoo.models.bert.token_classifier.metrics import TagF1
+
+FROM_TWIN = ["--checkpoint_path", "twin"]
+ONE_STEP = [*FROM_TWIN, "--max_steps", "1"]
+STILL = ["optimizer.learning_rate=0", "optimizer.weight_decay=0"]
+TEXTS = ["warm note", "dull note", "the kettle is hot", "old fence", "mira visits oslo", "kind"]
+MOODS = ["joy", "anger", "fear"]  # not in alphabetical order, as preprocessing would have them
+
+
+def table(labels, texts=TEXTS):
+    return "text,label\n" + "".join(f"{text},{label}\n" for text, label in zip(texts, labels, strict=False))
+
+
+def their_logits(model, texts=TEXTS):
+    inputs = hf.BertTokenizer.from_pretrained("twin")(texts, padding=True, return_tensors="pt")
+    return model(**inputs).logits.detach()
+
+
+@pytest.mark.parametrize("device", ["CPU", "CSX"])
+@pytest.mark.parametrize(
+    "labels, ids",
+    [
+        (["joy", "anger", "fear"] * 2, [0, 1, 2] * 2),
+        (["joy", "fear"] * 3, [0, 2] * 3),
+        (["JOY", "Anger", "fear"] * 2, [0, 1, 2] * 2),
+        ([2, 1, 0] * 2, [2, 1, 0] * 2),
+    ],
+)
+def test_an_imported_head_scores_data_by_name(labels, ids, device, capsys):
+    theirs = save_twin("ForSequenceClassification", labels=MOODS)
+    expected = torch.nn.functional.cross_entropy(their_logits(theirs), torch.tensor(ids)).item()
+    data = shards("classify", table(labels), "data")
+    evaluated = command("bert/classifier", device, *FROM_TWIN, "--mode", "eval", evaluate=data, folder="eval")
+    assert ("only numbers its classes" in printed(capsys)) == isinstance(labels[0], int)
+    trained = command("bert/classifier", device, *ONE_STEP, train=data, evaluate=data, sets=STILL)
+    assert evaluated["loss"] == pytest.approx(expected, rel=1e-5) == trained["loss"]
+
+    new = shards("classify", "text\n" + "\n".join(TEXTS), "new", "--no_labels")
+    names = [MOODS[index] for index in their_logits(theirs).argmax(-1)]
+    for flags, folder in ((FROM_TWIN, "eval"), ([], "run")):
+        predictions = command("bert/classifier", *flags, "--mode", "predict", evaluate=new, folder=folder)
+        assert [one["label"] for one in predictions] == names
+
+
+def test_a_head_gains_the_classes_that_it_lacks_and_resumes(capsys):
+    theirs = save_twin("ForSequenceClassification", labels=MOODS)
+    data = shards("classify", table(["calm", "fear"] * 3), "data")
+    command("bert/classifier", *ONE_STEP, train=data, sets=STILL)
+    assert "lacks calm" in printed(capsys)
+    command("bert/classifier", *FROM_TWIN, "--max_steps", "2", train=data, sets=STILL)
+    main(["convert", "run", "out"])
+    back = hf.AutoModelForSequenceClassification.from_pretrained("out")
+    assert list(back.config.id2label.values()) == [*MOODS, "calm"]
+    torch.testing.assert_close(back.classifier.weight[:3], theirs.classifier.weight)
+
+
+def test_a_stated_size_keeps_the_rows_that_the_data_has_and_says_what_is_lost(capsys):
+    theirs = save_twin("ForSequenceClassification", labels=MOODS)
+    data = shards("classify", table(["joy", "fear"] * 3), "data")
+    command("bert/classifier", *ONE_STEP, train=data, sets=[*STILL, "model.num_labels=2"])
+    assert "loses anger" in printed(capsys)
+    torch.testing.assert_close(load("run").classifier.weight, theirs.classifier.weight[[2, 0]])
+
+
+@pytest.mark.parametrize(
+    "task, labels, flags, words",
+    [
+        ("ForSequenceClassification", ["x", "y", "z"] * 2, [], "is for other classes ([joy, anger, fear])"),
+        ("ForSequenceClassification", [0, 1] * 3, [], "is for other classes"),
+        ("ForSequenceClassification", [0.5, 1.5] * 3, ["--regression"], "has another size"),
+        ("ForTokenClassification", MOODS * 2, [], "is for another task"),
+    ],
+)
+def test_a_trained_head_is_never_replaced_in_silence(task, labels, flags, words, capsys):
+    theirs = save_twin(task, labels=MOODS)
+    command("bert/classifier", *ONE_STEP, train=shards("classify", table(labels), "data", *flags), sets=STILL)
+    assert any(words in line and line.startswith("Warning") for line in printed(capsys).splitlines())
+    assert not torch.equal(load("run").classifier.weight[0], theirs.classifier.weight[0])
+    main(["convert", "run", "out"])
+    names = list(hf.AutoConfig.from_pretrained("out").id2label.values())
+    assert names == (["LABEL_0"] if flags else sorted(map(str, set(labels))))
+
+
+def test_scoring_without_a_head_is_said_and_an_unknown_label_is_refused(capsys):
+    save_twin("ForMaskedLM")
+    data = shards("classify", table(["joy", "calm"] * 3), "data")
+    command("bert/classifier", *FROM_TWIN, "--mode", "eval", evaluate=data)
+    assert "no head for this task" in printed(capsys)
+    save_twin("ForSequenceClassification", labels=MOODS)
+    assert "the label 'calm'" in refusal(capsys, command, "bert/classifier", *FROM_TWIN, "--mode", "eval", evaluate=data)
+    sets = ["model.num_labels=4"]
+    assert "contradict" in refusal(capsys, command, "bert/classifier", *FROM_TWIN, "--mode", "eval", evaluate=data, sets=sets)
+
+
+def test_a_tagger_is_matched_by_name_through_workers_and_several_folders():
+    tags = ["O", "B-PER", "I-PER", "B-LOC"]
+    theirs = save_twin("ForTokenClassification", labels=tags)
+    sentences = {"mira visits oslo": ["B-PER", "O", "B-LOC"], "old oslo fence": ["O", "B-LOC", "O"]}
+    for index, (text, own) in enumerate(sentences.items()):
+        shards("tokens", "".join(f"{word} {tag}\n" for word, tag in zip(text.split(), own, strict=True)), f"data{index}")
+    logits = their_logits(theirs, list(sentences))[:, 1:-1]
+    ids = torch.tensor([[tags.index(tag) for tag in own] for own in sentences.values()])
+    expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids.flatten(), reduction="sum").item() / 2
+    found = command("bert/token_classifier", *FROM_TWIN, "--mode", "eval", evaluate="[data0,data1]", sets=["eval_input.num_workers=1"])
+    assert found["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_folders_with_other_labels_train_as_one(capsys):
+    save_twin("Model")
+    shards("classify", table(["neg", "pos"] * 2, TEXTS[:2] * 2), "first")
+    shards("classify", table(["mid", "pos"] * 2, TEXTS[2:4] * 2), "second")
+    sets = ["optimizer.learning_rate=0.003", "model.dropout_rate=0", "model.task_dropout=0"]
+    command("bert/classifier", "--max_steps", "60", train="[first,second]", sets=sets)
+    predictions = command("bert/classifier", "--mode", "predict", evaluate="[first,second]")
+    assert [one["label"] for one in predictions] == ["neg", "pos"] * 2 + ["mid", "pos"] * 2
+
+    message = refusal(capsys, command, "bert/classifier", "--max_steps", "1", train="first", evaluate="second", folder="other")
+    assert message.strip().endswith("set model.num_labels to 3.")
+    assert "eval/accuracy" in command("bert/classifier", "--max_steps", "1", train="first", evaluate="second", sets=["model.num_labels=3"], folder="other")
+    numbered = shards("classify", table([0, 1] * 2), "numbered")
+    assert "numbers its classes" in refusal(capsys, command, "bert/classifier", train=f"[first,{numbered}]", folder="third")
+
+
+def test_a_mask_colour_is_one_class_in_every_folder():
+    for name, colours in (("both", [(0, 0, 255), (255, 0, 0)]), ("red", [None, (255, 0, 0)])):
+        picture = np.zeros((32, 32, 3), np.uint8)
+        for index, colour in enumerate(colours):
+            picture[16 * index : 16 * index + 12, :20] = colour or 0
+        for kind in ("images", "masks"):
+            Path(f"raw_{name}", kind).mkdir(parents=True)
+            for number in range(2):
+                Image.fromarray(picture).save(f"raw_{name}/{kind}/{number}.png")
+        main(["preprocess", "images", "--input_dir", f"raw_{name}", "--output_dir", name, "--processes", "1"])
+    sets = ["train_input.crop_size=null"]
+    command("unet", "--max_steps", "40", train="both", sets=sets)
+    assert command("unet", "--mode", "eval", evaluate="red", sets=sets)["eval/accuracy"] > 0.97
+
+
+@given(*[st.lists(st.sampled_from(["O", "a", "b", "c", "d"]), unique=True, min_size=1)] * 2, st.none() | st.integers(1, 5))
+def test_a_row_is_only_ever_kept_for_its_own_name(head, data, most):
+    classes, rows = Classes(tuple(head)).for_new_task(Classes(tuple(data)), most)
+    assert [classes.names[index] for index in Classes(tuple(data)).ids_in(classes)] == data
+    assert all(row is None or head[row] == name for name, row in zip(classes.names, rows, strict=True))
+    if set(head) & set(data) - {"O"}:
+        assert all(row is not None for name, row in zip(classes.names, rows, strict=True) if name in head)
+
+
+def scored(metric, *columns):
+    for part in zip(*(torch.tensor(column).chunk(3) for column in columns), strict=True):
+        metric(*part)
+    return metric.compute()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@given(st.integers(2, 4), st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=30))
+def test_class_scores_are_scikit_learns(size, pairs):
+    truth, guess = np.array(pairs).T % size
+    expected = {"macro_f1": metrics.f1_score(truth, guess, average="macro"), "matthews_correlation": metrics.matthews_corrcoef(truth, guess)}
+    if size == 2:
+        expected["positive_f1"] = metrics.f1_score(truth, guess, zero_division=0)
+    assert scored(ClassScores(size), truth, guess) == pytest.approx(expected, abs=1e-9)
+
+
+def test_label_set_scores_are_scikit_learns():
+    random = np.random.default_rng(0)
+    truth, logits = random.random((40, 3)) < 0.4, random.normal(size=(40, 3))
+    expected = {f"{kind}_f1": metrics.f1_score(truth, logits > 0, average=kind) for kind in ("micro", "macro")}
+    assert scored(LabelSetScores(3), truth, logits) == pytest.approx(expected | {"accuracy": metrics.accuracy_score(truth, logits > 0)})
+
+
+def test_correlations_are_scipys_with_ties_and_over_ranks():
+    random = np.random.default_rng(0)
+    truth = random.integers(0, 6, 50).astype(float)
+    guess = (truth + random.normal(size=50) * 2).round()
+    expected = {"pearson": stats.pearsonr(truth, guess)[0], "spearman": stats.spearmanr(truth, guess)[0]}
+    assert scored(CorrelationMetric(), truth, guess) == pytest.approx(expected)
+
+    first, second, sent = CorrelationMetric(), CorrelationMetric(), []
+    scored(first, truth[:20], guess[:20]), scored(second, truth[20:], guess[20:])
+    second.gather(lambda data: sent.append(data) or [data])
+    first.gather(lambda data: [data, sent.pop(0)])
+    assert first.compute() == pytest.approx(expected)
+
+
+def test_regression_reports_the_correlations_of_its_predictions():
+    theirs = save_twin("ForSequenceClassification", num_labels=1)
+    truth = [0.5, 1.5, 0.1, 4.0, 2.5, 2.5]
+    found = command("bert/classifier", *FROM_TWIN, "--mode", "eval", evaluate=shards("classify", table(truth), "data", "--regression"))
+    guess = their_logits(theirs)[:, 0].numpy()
+    assert (found["eval/pearson"], found["eval/spearman"]) == pytest.approx((stats.pearsonr(truth, guess)[0], stats.spearmanr(truth, guess)[0]), abs=1e-5)
+
+
+@pytest.mark.parametrize("names, sets, positive", [(["yes", "no"], [], 0), (["ham", "spam"], [], 1), (["ham", "spam"], ["model.positive_label=ham"], 0)])
+def test_the_positive_class_goes_by_its_name(names, sets, positive):
+    theirs = save_twin("ForSequenceClassification", labels=names)
+    ids = [0, 0, 1, 0, 0, 0]
+    found = command("bert/classifier", *FROM_TWIN, "--mode", "eval", evaluate=shards("classify", table([names[i] for i in ids]), "data"), sets=sets)
+    scores = metrics.f1_score(ids, their_logits(theirs).argmax(-1), average=None, zero_division=0)
+    assert scores[0] != scores[1]
+    assert found["eval/positive_f1"] == pytest.approx(scores[positive])
+
+
+def test_bioes_tags_count_in_both_scores():
+    metric = TagF1(4)
+    metric.tags[:] = ["O", "B-X", "E-X", "S-X"]
+    truth, guess = [[1, 2, 0, 3, 3]], [[1, 2, 0, 3, 0]]
+    found = scored(metric, truth, guess, [[1] * 5])
+    tags_f1 = metrics.f1_score(truth[0], guess[0], labels=[1, 2, 3], average="macro")
+    assert found == pytest.approx({"f1_score": tags_f1, "entity_f1": 2 * 2 / (3 + 2), "accuracy": 0.8})
+
+
+def test_the_empty_answer_must_win_in_every_window():
+    windows = [(0, 1.0, 3, 9, 5.0), (0, 4.0, 20, 25, 0.0), (1, 1.0, 3, 9, 5.0), (1, 2.0, 20, 25, 3.0)]
+    assert best_spans(windows) == {0: (4.0, 20, 25), 1: (3.0, 0, 0)}
