@@ -131,8 +131,8 @@ def small_model(name, dropout=0.0):
     unet = {"encoder_filters": [4, 8], "decoder_filters": [4], "norm_layer": "group", "norm_kwargs": {"num_groups": 2}}
     return {
         "fc_mnist": {"input_size": 64, "hidden_sizes": [16], "activation_fn": "relu", "dropout": dropout},
-        "bert": blocks,
-        "bert/classifier": blocks | {"num_labels": "auto", "task_dropout": dropout},
+        "bert": blocks | {"pooler_nonlinearity": "tanh"},
+        "bert/classifier": blocks | {"num_labels": "auto", "pooler_nonlinearity": "tanh", "task_dropout": dropout},
         "bert/token_classifier": blocks | {"num_classes": "auto"},
         "bert/qa": blocks,
         "gpt2": blocks | {"attention_dropout_rate": dropout},

@@ -13,6 +13,7 @@ import pytest
 import small_data
 from PIL import Image
 
+from modelzoo.cli.main import main
 from modelzoo.common.data.shards import Shards
 from modelzoo.common.run_utils import run
 from modelzoo.data_preprocessing import preprocess
@@ -128,10 +129,15 @@ class Lab:
             return len(get_eval_dataloader(self.params(job, {"data_dir": self.folder(job, numbers), "batch_size": 1})))
         return len(self.examples_by_row(job, numbers))
 
-    def all_rows(self, job, source, data_subset=False, num_samples=False, group_by_length=False):
-        """Data keys that select each row once."""
+    def all_rows(
+        self, job, source, data_subset=False, num_samples=False, group_by_length=False, other_label_order=False
+    ):
+        """Data keys that select each row once. With `other_label_order` the last folder numbers its labels backwards."""
         parts = [ALL] if source in ("one folder", "mixture of one") else [FIRST, SECOND]
         folders = [self.folder(job, numbers) for numbers in parts]
+        if other_label_order:
+            backwards = ",".join(reversed(small_data.OPTIONS[job.task]["labels"].split(",")))
+            folders[-1] = self.folder(job, parts[-1], labels=backwards)
         if source.startswith("mixture"):
             weights = [self.rows(job, numbers) for numbers in parts]
             keys = {"mixture": [{"data_dir": one, "weight": size} for one, size in zip(folders, weights, strict=True)]}
@@ -163,6 +169,13 @@ class Lab:
         """A checkpoint that has learnt enough for its metrics and predictions to tell one example from another."""
         params = self.params(job) | {"optimizer": {"optimizer_type": "Adam", "learning_rate": 0.02}}
         return str(self.run(job, params, mode="train", max_steps=60, log_steps=0).checkpoint)
+
+    def exported(self, job):
+        """The trained checkpoint as a Hugging Face folder."""
+        folder = Path(self.trained(job)).with_name("exported")
+        if not folder.exists():
+            main(["convert", self.trained(job), str(folder)])
+        return str(folder)
 
     def metrics(self, job, data):
         """What evaluation says of the trained checkpoint on this data."""

@@ -26,10 +26,14 @@ AXES = {
     "group_by_length": [False, True],
     "precision": ["float32", "cbfloat16"],
     "resumed": [False, True],
+    "from_hugging_face": [False, True],
+    "other_label_order": [False, True],
 }
 IMPOSSIBLE = [
     {"precision": "cbfloat16", "device": "CPU"},  # only the emulator has the format
     *({"group_by_length": True, "device": device} for device in AXES["device"][1:]),  # a graph has one shape
+    *({"from_hugging_face": True, "job": job} for job in JOBS if job.model in ("fc_mnist", "unet")),
+    *({"other_label_order": True, "job": job} for job in JOBS if job.task not in ("classify", "tokens")),
 ]
 STEPS, CUT = 4, 2
 LOSS_TOLERANCE = {"float32": 1e-4, "cbfloat16": 0.02}
@@ -77,10 +81,11 @@ def address():
 
 def configure(lab, row, batch_size, address=None):
     job = row["job"]
-    switches = {key: row[key] for key in ("data_subset", "num_samples", "group_by_length")}
+    switches = {key: row[key] for key in ("data_subset", "num_samples", "group_by_length", "other_label_order")}
     params = lab.params(job, lab.all_rows(job, row["source"], **switches))
     params["train_input"]["batch_size"] = batch_size
-    params["runconfig"] |= {"checkpoint_path": lab.trained(job), "load_checkpoint_states": "model", "max_steps": STEPS}
+    start = lab.exported(job) if row["from_hugging_face"] else lab.trained(job)
+    params["runconfig"] |= {"checkpoint_path": start, "load_checkpoint_states": "model", "max_steps": STEPS}
     params["runconfig"] |= {
         "CPU": {},
         "CSX": {"target_device": "CSX"},

@@ -8,7 +8,24 @@ import transformers as hf
 
 from modelzoo.cli.main import main
 
-WORDS = ["mira", "oslo", "visits", "greets", "the", "kettle", "is", "hot", "old", "fence", "warm", "kind", "note", "dull", "who", "where"]
+WORDS = [
+    "mira",
+    "oslo",
+    "visits",
+    "greets",
+    "the",
+    "kettle",
+    "is",
+    "hot",
+    "old",
+    "fence",
+    "warm",
+    "kind",
+    "note",
+    "dull",
+    "who",
+    "where",
+]
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
 SIZES = {"vocab_size": len(VOCABULARY), "max_position_embeddings": 34, "initializer_range": 0.3}
 BERT = SIZES | {"hidden_size": 24, "num_hidden_layers": 1, "num_attention_heads": 3, "intermediate_size": 40}
@@ -16,7 +33,9 @@ FAMILIES = {
     "Bert": lambda **keys: hf.BertConfig(**BERT | keys),
     "Roberta": lambda **keys: hf.RobertaConfig(**BERT | {"type_vocab_size": 1, "pad_token_id": 0} | keys),
     "XLMRoberta": lambda **keys: hf.XLMRobertaConfig(**BERT | {"type_vocab_size": 1, "hidden_act": "relu"} | keys),
-    "DistilBert": lambda **keys: hf.DistilBertConfig(**SIZES | {"dim": 24, "n_layers": 1, "n_heads": 3, "hidden_dim": 40} | keys),
+    "DistilBert": lambda **keys: hf.DistilBertConfig(
+        **SIZES | {"dim": 24, "n_layers": 1, "n_heads": 3, "hidden_dim": 40} | keys
+    ),
 }
 
 
@@ -42,7 +61,22 @@ def shards(task, text, folder, *flags, tokenizer="twin"):
     source = Path(f"{folder}.{ {'classify': 'csv', 'qa': 'json', 'tokens': 'conll'}.get(task, 'txt') }")
     source.write_text(text)
     length = [] if "--max_seq_length" in flags else ["--max_seq_length", "16"]
-    main(["preprocess", task, "--input_dir", str(source), "--output_dir", folder, "--tokenizer", tokenizer, "--processes", "1", *length, *flags])
+    main(
+        [
+            "preprocess",
+            task,
+            "--input_dir",
+            str(source),
+            "--output_dir",
+            folder,
+            "--tokenizer",
+            tokenizer,
+            "--processes",
+            "1",
+            *length,
+            *flags,
+        ]
+    )
     return folder
 
 

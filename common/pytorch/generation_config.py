@@ -9,7 +9,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, ValidationError
 from torch import Tensor
 
-from modelzoo.common.pytorch.generation import NextLogits, Sampling
+from modelzoo.common.pytorch.generation import NextLogits
 from modelzoo.errors import InputError
 
 GENERATION_CONFIG = "generation_config.json"
@@ -87,16 +87,18 @@ class GenerationConfig(BaseModel):
         ids = [tokenizers_eos, *_as_list(self.eos_token_id)]
         return [index for index in dict.fromkeys(ids) if index is not None]
 
-    def sampling(self, default: Sampling) -> Sampling:
-        """The model's way to choose tokens, or the `default` if it states none."""
-        if self.do_sample is None:
-            return default
-        return Sampling(self.temperature, self.top_k, self.top_p, self.min_p) if self.do_sample else Sampling()
-
-    def most_new_tokens(self, prompt_length: int, default: int) -> int:
+    def defaults(self, prompt_length: int, asks_to_sample: bool) -> dict[str, float]:
+        """The length and the sampling that the model states, by the names of `generate`'s flags."""
+        stated: dict[str, float] = {}
         if self.max_new_tokens is not None:
-            return self.max_new_tokens
-        return default if self.max_length is None else max(0, self.max_length - prompt_length)
+            stated["max_new_tokens"] = self.max_new_tokens
+        elif self.max_length is not None:
+            stated["max_new_tokens"] = self.max_length - prompt_length
+        if self.do_sample:
+            stated |= {"temperature": self.temperature, "top_k": self.top_k, "top_p": self.top_p}
+        elif self.do_sample is False and not asks_to_sample:
+            stated["temperature"] = 0
+        return stated
 
     def unsupported(self, samples: bool) -> list[str]:
         """The settings that are on and that we cannot apply, as `key: value`."""
@@ -147,7 +149,8 @@ class GenerationConfig(BaseModel):
 def generation_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings in a model's `config.json`, where they were kept before they had a file of their own."""
     keys = (*GenerationConfig.model_fields, *_UNSUPPORTED)
-    return {key: config[key] for key in keys if config.get(key) is not None}
+    unchosen = {"max_length": 20, "do_sample": False}  # transformers once wrote its defaults into every config
+    return {key: config[key] for key in keys if config.get(key) not in (None, unchosen.get(key))}
 
 
 def _as_list(ids: int | list[int]) -> list[int]:

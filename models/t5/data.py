@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader
 
-from modelzoo.common.pytorch.generation_config import GenerationConfig
 from modelzoo.errors import InputError
-from modelzoo.kit.config import Params, as_params, reads
+from modelzoo.kit.config import GenerationConfig, Params, as_params, reads
 from modelzoo.kit.data import DataInfo, Output, Record, Shards, TokenDataset, log, padded, without_padding
 
 from . import spans

@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 import modelzoo.common.pytorch.layers as layers
 from modelzoo.common.pytorch.generation import NextLogits, generate_tokens
-from modelzoo.common.pytorch.generation_config import GenerationConfig
 from modelzoo.common.pytorch.heads import VocabularyHead, mean_over
-from modelzoo.kit.config import Params, block_groups, reads, truncated_normal
+from modelzoo.kit.config import GenerationConfig, Params, block_groups, reads, truncated_normal
 from modelzoo.kit.data import DataInfo
 
 from .config import T5Config

@@ -5,6 +5,7 @@ from modelzoo.common.data.config import DataConfig
 from modelzoo.common.params import Params, Section, reads
 from modelzoo.common.params.load import as_params
 from modelzoo.common.params.section import Auto, Count, Invalid, OldSwitch, Positive, Probability, Rate
+from modelzoo.common.pytorch.generation_config import GenerationConfig
 from modelzoo.data_preprocessing.samples import DIGITS, sample_folder
 from modelzoo.kit.transformer import (
     TRANSFORMER_KEYS,
@@ -27,6 +28,7 @@ __all__ = [
     "Count",
     "DataConfig",
     "Depth",
+    "GenerationConfig",
     "InitializerSpec",
     "Invalid",
     "Lower",

@@ -174,20 +174,31 @@ def test_label_lists_merge_when_one_begins_with_the_other(lab, job, longer):
 
 BLACK, BLUE, GREEN, RED = (0, 0, 0), (0, 0, 200), (0, 200, 0), (200, 0, 0)
 
-# A job, the options of two folders in which an id means different things, and a word that the refusal must have.
-CLASHES = [
-    *((job, {}, {"swapped_tokens": True}, "tokenizer") for job in (CLASSIFIER, TAGGER, QA, *CORPUS_JOBS)),
-    (Job("t5", "translation"), {}, {"swapped_tokens": True}, "tokenizer"),
-    (CLASSIFIER, {}, {"labels": "owl,cat,newt"}, "label"),
-    (TAGGER, {}, {"labels": "O,B-place,I-place,B-person"}, "label"),
-    (UNET, {"mask_colours": (BLACK, GREEN, RED)}, {"mask_colours": (BLACK, BLUE, GREEN)}, "mask"),
-]
+
+@pytest.mark.parametrize("source", ["data_dir", "mixture"])
+@pytest.mark.parametrize("job", [CLASSIFIER, TAGGER], ids=str)
+def test_folders_that_number_their_labels_differently_are_matched_by_name(lab, job, source):
+    data = lab.all_rows(job, "two folders" if source == "data_dir" else "mixture of two", other_label_order=True)
+    assert_same_run(lab, job, data, {"data_dir": lab.folder(job, ALL)})
+
+
+@pytest.mark.parametrize("where", ["training and evaluation", "checkpoint and evaluation"])
+def test_a_colour_that_the_model_has_no_class_for_is_refused(lab, where):
+    first, second = (lab.folder(UNET, ALL, mask_colours=(BLACK, *others)) for others in ((GREEN, RED), (BLUE, GREEN)))
+    flags = {"max_steps": 1}
+    if where.startswith("checkpoint"):
+        flags = {
+            "mode": "eval",
+            "checkpoint_path": str(lab.run(UNET, lab.params(UNET, {"data_dir": first})).checkpoint),
+        }
+    with pytest.raises(InputError, match="mask colour '#0000c8'"):
+        lab.run(UNET, lab.params(UNET, {"data_dir": first}, {"data_dir": second}), **flags)
 
 
 @pytest.mark.parametrize("where", ["data_dir", "mixture", "training and evaluation", "checkpoint and evaluation"])
-@pytest.mark.parametrize("job, usual, other, word", CLASHES, ids=[f"{job}-{word}" for job, *_, word in CLASHES])
-def test_folders_that_give_an_id_different_meanings_are_refused(lab, job, usual, other, word, where):
-    first = lab.folder(job, ALL, **usual)
+@pytest.mark.parametrize("job", [CLASSIFIER, TAGGER, QA, *CORPUS_JOBS, Job("t5", "translation")], ids=str)
+def test_folders_of_different_tokenizers_are_refused(lab, job, where):
+    first = lab.folder(job, ALL)
 
     def run_with(second):
         if where == "checkpoint and evaluation":
@@ -200,6 +211,6 @@ def test_folders_that_give_an_id_different_meanings_are_refused(lab, job, usual,
         }
         return lab.run(job, lab.params(job, *sections[where]), max_steps=1)
 
-    assert run_with(lab.folder(job, SECOND, **usual)).step == 1  # so it is the meanings that are refused
-    with pytest.raises(InputError, match=f"(?i){word}"):
-        run_with(lab.folder(job, SECOND, **other))
+    assert run_with(lab.folder(job, SECOND)).step == 1  # so it is the meanings that are refused
+    with pytest.raises(InputError, match="tokenizer"):
+        run_with(lab.folder(job, SECOND, swapped_tokens=True))

@@ -32,7 +32,13 @@ TEXT = "Mira visits Caf\u00e9 \u4e2d\u6587 the newword Hot"
         ({"do_lower_case": False, "strip_accents": True}, None),
         ({"do_lower_case": False, "tokenize_chinese_chars": False}, None),
         ({"do_lower_case": True}, {"newword": len(PIECES)}),
-        ({"do_lower_case": True, "added_tokens_decoder": {str(len(PIECES)): {"content": "newword", "special": False}}}, None),
+        (
+            {
+                "do_lower_case": True,
+                "added_tokens_decoder": {str(len(PIECES)): {"content": "newword", "special": False}},
+            },
+            None,
+        ),
         ({"do_lower_case": True, "additional_special_tokens": ["newword"]}, None),
     ],
 )
@@ -40,7 +46,9 @@ def test_a_word_piece_folder_gives_transformers_ids(form, settings, added):
     Path("folder").mkdir()
     Path("folder/vocab.txt").write_text("\n".join(PIECES))
     if form == "tokenizer.json":  # saved with other settings, which the config overrides
-        hf.BertTokenizer({piece: index for index, piece in enumerate(PIECES)}).backend_tokenizer.save("folder/tokenizer.json")
+        hf.BertTokenizer({piece: index for index, piece in enumerate(PIECES)}).backend_tokenizer.save(
+            "folder/tokenizer.json"
+        )
     edit_json("folder/tokenizer_config.json", tokenizer_class="BertTokenizer", **settings)
     if added:
         edit_json("folder/added_tokens.json", **added)
@@ -127,7 +135,12 @@ def test_a_mirror_revisions_a_gate_and_then_no_connection(tmp_path):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
         variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
-        variables |= {"NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        variables |= {
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        }
         names = ["someone/parts", "someone/parts@v2", "someone/gated", "someone/absent"]
         *found, gated, absent = json.loads(python("-c", OPEN_EACH, *names, env=variables).splitlines()[0])
         server.shutdown()
@@ -135,6 +148,8 @@ def test_a_mirror_revisions_a_gate_and_then_no_connection(tmp_path):
     assert "gated" in gated and "log in" in gated
     assert "has no config.json under that name" in absent
 
-    *found, gated, _ = json.loads(python("-c", OPEN_EACH, *names, env=variables | {"HF_HUB_OFFLINE": "1"}).splitlines()[0])
+    *found, gated, _ = json.loads(
+        python("-c", OPEN_EACH, *names, env=variables | {"HF_HUB_OFFLINE": "1"}).splitlines()[0]
+    )
     assert found == whole
     assert "HF_HUB_OFFLINE" in gated

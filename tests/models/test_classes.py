@@ -108,9 +108,13 @@ def test_scoring_without_a_head_is_said_and_an_unknown_label_is_refused(capsys):
     command("bert/classifier", *FROM_TWIN, "--mode", "eval", evaluate=data)
     assert "no head for this task" in printed(capsys)
     save_twin("ForSequenceClassification", labels=MOODS)
-    assert "the label 'calm'" in refusal(capsys, command, "bert/classifier", *FROM_TWIN, "--mode", "eval", evaluate=data)
+    assert "the label 'calm'" in refusal(
+        capsys, command, "bert/classifier", *FROM_TWIN, "--mode", "eval", evaluate=data
+    )
     sets = ["model.num_labels=4"]
-    assert "contradict" in refusal(capsys, command, "bert/classifier", *FROM_TWIN, "--mode", "eval", evaluate=data, sets=sets)
+    assert "contradict" in refusal(
+        capsys, command, "bert/classifier", *FROM_TWIN, "--mode", "eval", evaluate=data, sets=sets
+    )
 
 
 def test_a_tagger_is_matched_by_name_through_workers_and_several_folders():
@@ -118,11 +122,20 @@ def test_a_tagger_is_matched_by_name_through_workers_and_several_folders():
     theirs = save_twin("ForTokenClassification", labels=tags)
     sentences = {"mira visits oslo": ["B-PER", "O", "B-LOC"], "old oslo fence": ["O", "B-LOC", "O"]}
     for index, (text, own) in enumerate(sentences.items()):
-        shards("tokens", "".join(f"{word} {tag}\n" for word, tag in zip(text.split(), own, strict=True)), f"data{index}")
+        shards(
+            "tokens", "".join(f"{word} {tag}\n" for word, tag in zip(text.split(), own, strict=True)), f"data{index}"
+        )
     logits = their_logits(theirs, list(sentences))[:, 1:-1]
     ids = torch.tensor([[tags.index(tag) for tag in own] for own in sentences.values()])
     expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids.flatten(), reduction="sum").item() / 2
-    found = command("bert/token_classifier", *FROM_TWIN, "--mode", "eval", evaluate="[data0,data1]", sets=["eval_input.num_workers=1"])
+    found = command(
+        "bert/token_classifier",
+        *FROM_TWIN,
+        "--mode",
+        "eval",
+        evaluate="[data0,data1]",
+        sets=["eval_input.num_workers=1"],
+    )
     assert found["loss"] == pytest.approx(expected, rel=1e-5)
 
 
@@ -135,11 +148,23 @@ def test_folders_with_other_labels_train_as_one(capsys):
     predictions = command("bert/classifier", "--mode", "predict", evaluate="[first,second]")
     assert [one["label"] for one in predictions] == ["neg", "pos"] * 2 + ["mid", "pos"] * 2
 
-    message = refusal(capsys, command, "bert/classifier", "--max_steps", "1", train="first", evaluate="second", folder="other")
+    message = refusal(
+        capsys, command, "bert/classifier", "--max_steps", "1", train="first", evaluate="second", folder="other"
+    )
     assert message.strip().endswith("set model.num_labels to 3.")
-    assert "eval/accuracy" in command("bert/classifier", "--max_steps", "1", train="first", evaluate="second", sets=["model.num_labels=3"], folder="other")
+    assert "eval/accuracy" in command(
+        "bert/classifier",
+        "--max_steps",
+        "1",
+        train="first",
+        evaluate="second",
+        sets=["model.num_labels=3"],
+        folder="other",
+    )
     numbered = shards("classify", table([0, 1] * 2), "numbered")
-    assert "numbers its classes" in refusal(capsys, command, "bert/classifier", train=f"[first,{numbered}]", folder="third")
+    assert "numbers its classes" in refusal(
+        capsys, command, "bert/classifier", train=f"[first,{numbered}]", folder="third"
+    )
 
 
 def test_a_mask_colour_is_one_class_in_every_folder():
@@ -157,7 +182,9 @@ def test_a_mask_colour_is_one_class_in_every_folder():
     assert command("unet", "--mode", "eval", evaluate="red", sets=sets)["eval/accuracy"] > 0.97
 
 
-@given(*[st.lists(st.sampled_from(["O", "a", "b", "c", "d"]), unique=True, min_size=1)] * 2, st.none() | st.integers(1, 5))
+@given(
+    *[st.lists(st.sampled_from(["O", "a", "b", "c", "d"]), unique=True, min_size=1)] * 2, st.none() | st.integers(1, 5)
+)
 def test_a_row_is_only_ever_kept_for_its_own_name(head, data, most):
     classes, rows = Classes(tuple(head)).for_new_task(Classes(tuple(data)), most)
     assert [classes.names[index] for index in Classes(tuple(data)).ids_in(classes)] == data
@@ -176,7 +203,10 @@ def scored(metric, *columns):
 @given(st.integers(2, 4), st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=30))
 def test_class_scores_are_scikit_learns(size, pairs):
     truth, guess = np.array(pairs).T % size
-    expected = {"macro_f1": metrics.f1_score(truth, guess, average="macro"), "matthews_correlation": metrics.matthews_corrcoef(truth, guess)}
+    expected = {
+        "macro_f1": metrics.f1_score(truth, guess, average="macro"),
+        "matthews_correlation": metrics.matthews_corrcoef(truth, guess),
+    }
     if size == 2:
         expected["positive_f1"] = metrics.f1_score(truth, guess, zero_division=0)
     assert scored(ClassScores(size), truth, guess) == pytest.approx(expected, abs=1e-9)
@@ -186,7 +216,9 @@ def test_label_set_scores_are_scikit_learns():
     random = np.random.default_rng(0)
     truth, logits = random.random((40, 3)) < 0.4, random.normal(size=(40, 3))
     expected = {f"{kind}_f1": metrics.f1_score(truth, logits > 0, average=kind) for kind in ("micro", "macro")}
-    assert scored(LabelSetScores(3), truth, logits) == pytest.approx(expected | {"accuracy": metrics.accuracy_score(truth, logits > 0)})
+    assert scored(LabelSetScores(3), truth, logits) == pytest.approx(
+        expected | {"accuracy": metrics.accuracy_score(truth, logits > 0)}
+    )
 
 
 def test_correlations_are_scipys_with_ties_and_over_ranks():
@@ -206,16 +238,34 @@ def test_correlations_are_scipys_with_ties_and_over_ranks():
 def test_regression_reports_the_correlations_of_its_predictions():
     theirs = save_twin("ForSequenceClassification", num_labels=1)
     truth = [0.5, 1.5, 0.1, 4.0, 2.5, 2.5]
-    found = command("bert/classifier", *FROM_TWIN, "--mode", "eval", evaluate=shards("classify", table(truth), "data", "--regression"))
+    found = command(
+        "bert/classifier",
+        *FROM_TWIN,
+        "--mode",
+        "eval",
+        evaluate=shards("classify", table(truth), "data", "--regression"),
+    )
     guess = their_logits(theirs)[:, 0].numpy()
-    assert (found["eval/pearson"], found["eval/spearman"]) == pytest.approx((stats.pearsonr(truth, guess)[0], stats.spearmanr(truth, guess)[0]), abs=1e-5)
+    assert (found["eval/pearson"], found["eval/spearman"]) == pytest.approx(
+        (stats.pearsonr(truth, guess)[0], stats.spearmanr(truth, guess)[0]), abs=1e-5
+    )
 
 
-@pytest.mark.parametrize("names, sets, positive", [(["yes", "no"], [], 0), (["ham", "spam"], [], 1), (["ham", "spam"], ["model.positive_label=ham"], 0)])
+@pytest.mark.parametrize(
+    "names, sets, positive",
+    [(["yes", "no"], [], 0), (["ham", "spam"], [], 1), (["ham", "spam"], ["model.positive_label=ham"], 0)],
+)
 def test_the_positive_class_goes_by_its_name(names, sets, positive):
     theirs = save_twin("ForSequenceClassification", labels=names)
     ids = [0, 0, 1, 0, 0, 0]
-    found = command("bert/classifier", *FROM_TWIN, "--mode", "eval", evaluate=shards("classify", table([names[i] for i in ids]), "data"), sets=sets)
+    found = command(
+        "bert/classifier",
+        *FROM_TWIN,
+        "--mode",
+        "eval",
+        evaluate=shards("classify", table([names[i] for i in ids]), "data"),
+        sets=sets,
+    )
     scores = metrics.f1_score(ids, their_logits(theirs).argmax(-1), average=None, zero_division=0)
     assert scores[0] != scores[1]
     assert found["eval/positive_f1"] == pytest.approx(scores[positive])

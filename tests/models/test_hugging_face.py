@@ -83,11 +83,20 @@ def save_writer(kind, template=None, **keys):
     torch.manual_seed(1)
     ids = {"vocab_size": len(VOCABULARY), "eos_token_id": 0}
     if kind == "gpt2":
-        sizes = {"n_embd": 24, "n_layer": 1, "n_head": 3, "n_positions": 32, "initializer_range": 0.5, "bos_token_id": 2}
+        sizes = {
+            "n_embd": 24,
+            "n_layer": 1,
+            "n_head": 3,
+            "n_positions": 32,
+            "initializer_range": 0.5,
+            "bos_token_id": 2,
+        }
         model = hf.GPT2LMHeadModel(hf.GPT2Config(**ids | sizes | keys))
     else:
         sizes = {"d_model": 24, "d_kv": 5, "d_ff": 40, "num_layers": 1, "num_heads": 3, "initializer_factor": 3.0}
-        model = hf.T5ForConditionalGeneration(hf.T5Config(**ids | sizes | {"decoder_start_token_id": 1, "pad_token_id": 1} | keys))
+        model = hf.T5ForConditionalGeneration(
+            hf.T5Config(**ids | sizes | {"decoder_start_token_id": 1, "pad_token_id": 1} | keys)
+        )
     model.save_pretrained("twin")
     word_tokenizer("twin", template=template or ("$A </s>" if kind == "t5" else None))
     return model.eval()
@@ -138,17 +147,26 @@ def test_the_same_command_resumes_and_later_commands_need_no_sizes(capsys):
 def test_compiling_takes_the_architecture_too_if_it_is_there(capsys):
     theirs = save_writer("gpt2")
     data = shards("lm", TEXT, "data")
-    assert command("gpt2", "--checkpoint_path", "twin", "--compile_only", train=data)["parameters"] == theirs.num_parameters()
+    assert (
+        command("gpt2", "--checkpoint_path", "twin", "--compile_only", train=data)["parameters"]
+        == theirs.num_parameters()
+    )
     assert command("gpt2", "--checkpoint_path", "/on/the/cluster.mdl", "--compile_only", train=data)["ok"]
     assert "checkpoint_path cannot be opened" in printed(capsys)
 
 
 def test_every_contradiction_is_listed_and_the_advice_works(capsys):
     save_writer("gpt2")
-    data, sets = shards("lm", TEXT, "data"), ["model.hidden_size=48", "model.num_hidden_layers=3", "model.filter_size=8"]
+    data, sets = (
+        shards("lm", TEXT, "data"),
+        ["model.hidden_size=48", "model.num_hidden_layers=3", "model.filter_size=8"],
+    )
     flags = ["--checkpoint_path", "twin", "--max_steps", "1"]
     message = refusal(capsys, command, "gpt2", *flags, train=data, sets=sets)
-    assert all(f"{key} is {own}, and it has {stored}" in message for key, own, stored in [("hidden_size", 48, 24), ("num_hidden_layers", 3, 1), ("filter_size", 8, 96)])
+    assert all(
+        f"{key} is {own}, and it has {stored}" in message
+        for key, own, stored in [("hidden_size", 48, 24), ("num_hidden_layers", 3, 1), ("filter_size", 8, 96)]
+    )
     advised = message.partition("or pass ")[2].split()[1::2]
     assert command("gpt2", *flags, train=data, sets=sets + advised)["step"] == 1
 
@@ -223,7 +241,10 @@ def test_the_file_that_is_named_is_loaded():
 def test_what_cannot_be_honoured_is_refused_by_name(keys):
     save_twin("ForMaskedLM")
     edit_json("twin/config.json", **keys)
-    with pytest.raises(InputError, match="BertForMultipleChoice" if "architectures" in keys else keys.get("model_type", next(iter(keys)))):
+    with pytest.raises(
+        InputError,
+        match="BertForMultipleChoice" if "architectures" in keys else keys.get("model_type", next(iter(keys))),
+    ):
         load("twin")
 
 
@@ -245,7 +266,8 @@ def their_text(kind, source):
 
 @pytest.mark.parametrize("kind", ["gpt2", "t5"])
 @pytest.mark.parametrize(
-    "rule", ["stop", "repetition", "ngrams", "suppress", "begin", "bad words", "min_length", "min_new", "forced", "max_length"]
+    "rule",
+    ["stop", "repetition", "ngrams", "suppress", "begin", "bad words", "min_length", "min_new", "forced", "max_length"],
 )
 def test_generation_settings_give_transformers_text_and_survive_training(kind, rule, capsys):
     save_writer(kind)

@@ -27,7 +27,9 @@ def predict(model, name, data):
 def test_a_tagger():
     name = "dslim/bert-base-NER"
     theirs, tokenizer = open_both(name, "AutoModelForTokenClassification")
-    inputs = tokenizer([text.split() for text in SENTENCES], is_split_into_words=True, padding=True, return_tensors="pt")
+    inputs = tokenizer(
+        [text.split() for text in SENTENCES], is_split_into_words=True, padding=True, return_tensors="pt"
+    )
     logits, real = theirs(**inputs).logits, inputs.attention_mask > 0
     torch.testing.assert_close(load(name).logits(dict(inputs))[real], logits[real], atol=1e-4, rtol=0)
 
@@ -66,4 +68,6 @@ def test_roberta():
     theirs, tokenizer = open_both("roberta-base", "AutoModelForMaskedLM")
     inputs = dict(tokenizer(["Paris is the <mask> of France.", SENTENCES[1]], padding=True, return_tensors="pt"))
     real = inputs["attention_mask"] > 0
-    torch.testing.assert_close(load("roberta-base").logits(inputs)[real], theirs(**inputs).logits[real], atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        load("roberta-base").logits(inputs)[real], theirs(**inputs).logits[real], atol=1e-4, rtol=0
+    )

@@ -1,0 +1,67 @@
+"""Writing text with an opened model, as its tokenizer and its generation settings say."""
+
+import inspect
+import json
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from modelzoo.common.data.tokenizer import Tokenizer
+from modelzoo.common.data.tokenizer_settings import SETTINGS
+from modelzoo.common.model_spec import ModelOffer
+from modelzoo.common.pytorch.generation import Sampling, generate_tokens
+from modelzoo.common.pytorch.generation_config import GenerationConfig
+from modelzoo.errors import InputError
+
+
+class Prompt(NamedTuple):
+    """A text as token ids, laid out for one model."""
+
+    source: list[int]  # what an encoder reads, if the model has one
+    start: list[int]  # what the decoder continues
+    shown: list[int]  # the part of that which the user wrote
+
+
+class Writer:
+    """A model that has `decoding`, on a GPU if there is one. Without `keeps_rules` only its stop tokens apply."""
+
+    def __init__(self, model: nn.Module, assets: Mapping[str, str], name: str, keeps_rules: bool = True) -> None:
+        offer = ModelOffer.of(model)
+        if offer.decoding is None:
+            raise InputError(f"{type(model).__name__} does not write text. For its predictions, use --mode predict.")
+        self._decoding, self._config = offer.decoding, offer.config
+        self.tokenizer = Tokenizer.from_assets(assets, name)
+        self.tokenizer.backend.encode_special_tokens = False  # one typed in a prompt is meant
+        self._adds_bos = self.tokenizer.adds_bos or json.loads(assets.get(SETTINGS, "{}")).get("add_bos_token")
+        generation = GenerationConfig.from_assets(assets, name)
+        self.generation = generation if keeps_rules else generation.without_rules()
+        self._device = "cuda" if torch.cuda.is_available() else "cpu"
+        model.to(self._device)
+
+    def prompt(self, text: str) -> Prompt:
+        ids = self.tokenizer.encode(text.encode(errors="replace").decode())
+        if inspect.signature(self._decoding).parameters:  # an encoder reads the prompt
+            first = getattr(self._config, "decoder_start_token_id", None)
+            start = self.tokenizer.decoder_start_id if first is None else first
+            return Prompt([*ids, self.tokenizer.id_of("eos")], [start], [])
+        if self._adds_bos and "bos" in self.tokenizer.roles:
+            return Prompt([], [self.tokenizer.roles["bos"], *ids], ids)
+        return Prompt([], ids or [self._empty_start()], ids)
+
+    def _empty_start(self) -> int:
+        """A config may still have GPT-2's start id, which a smaller vocabulary lacks."""
+        own = self.generation.bos_token_id
+        return own if own is not None and 0 <= own < self.tokenizer.vocab_size else self.tokenizer.id_of("eos")
+
+    @torch.inference_mode()
+    def write(self, prompt: Prompt, max_new_tokens: int, sampling: Sampling) -> Iterator[int]:
+        """The new tokens, without the one that stops the text."""
+        source, start = (torch.tensor([ids], device=self._device) for ids in (prompt.source, prompt.start))
+        next_logits = self._decoding(source, torch.ones_like(source)) if prompt.source else self._decoding()
+        stop_ids = self.generation.stop_ids(self.tokenizer.roles.get("eos"))
+        next_logits = self.generation.constrained(next_logits, max_new_tokens, stop_ids)
+        for token in map(int, generate_tokens(next_logits, start, max_new_tokens, stop_ids, sampling)):
+            if token not in stop_ids:
+                yield token
