@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from modelzoo.common.data.manifest import read_manifest
+from modelzoo.common.text_files import TextFile
 from modelzoo.errors import InputError, MissingData
 
 MAX_CELL_CHARS = 1 << 20
+MAX_LIST_CHARS = 200_000_000  # of meta.dat or a vocabulary
 
 
 def read_meta(folder: Path, columns: int) -> list[list[str]]:
@@ -21,9 +23,7 @@ def read_meta(folder: Path, columns: int) -> list[list[str]]:
         raise MissingData(
             f"{folder} holds neither shards (*.h5) nor a meta.dat. Make shards with `modelzoo preprocess`."
         )
-    entries = [
-        line.split() for line in (folder / "meta.dat").read_text(encoding="utf-8-sig").splitlines() if line.strip()
-    ]
+    entries = [line.split() for line in TextFile(folder / "meta.dat").text(MAX_LIST_CHARS).splitlines() if line.strip()]
     if not entries or any(len(entry) != columns or not entry[-1].isdigit() for entry in entries):
         raise InputError(f"{folder / 'meta.dat'}: expected lines of {columns - 1} file name(s) and a row count.")
     return entries
@@ -38,7 +38,7 @@ class Lines:
             if not path.is_file():
                 raise InputError(f"{path} is listed in meta.dat, but is missing.")
             with path.open("rb") as file:
-                self.headers.append(file.readline().decode("utf-8-sig") if header else "")
+                self.headers.append(_decoded(file.readline(), f"{path}:1") if header else "")
                 ends = file.tell() + np.cumsum([0, *map(len, file)])
             if len(ends) - 1 < wanted:
                 raise InputError(f"{path} has {len(ends) - 1} rows, but meta.dat says {wanted}. Correct one of them.")
@@ -56,10 +56,14 @@ class Lines:
         where = f"{self.paths[number]}:{row + self._first_line}"
         with self.paths[number].open("rb") as file:
             file.seek(start)
-            try:
-                return file.read(end - start).decode("utf-8-sig").rstrip("\r\n"), self.headers[number], where
-            except UnicodeDecodeError as error:
-                raise InputError(f"{where}: the line is not UTF-8. Save the file as UTF-8.") from error
+            return _decoded(file.read(end - start), where).rstrip("\r\n"), self.headers[number], where
+
+
+def _decoded(line: bytes, where: str) -> str:
+    try:
+        return line.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{where}: the line is not UTF-8. Save the file as UTF-8.") from error
 
 
 def literal(cell: str) -> list[Any]:
@@ -104,7 +108,7 @@ def read_vocabulary(path: str | None, key: str) -> list[str]:
     file = Path(os.path.expandvars(path)).expanduser()
     if not file.is_file():
         raise MissingData(f"{key}: there is no file {file}. Check the path.")
-    return file.read_text(encoding="utf-8-sig").rstrip("\n").split("\n")
+    return TextFile(file).text(MAX_LIST_CHARS).rstrip("\n").split("\n")
 
 
 def padded(values: Any, length: int, fill: int = 0) -> np.ndarray:

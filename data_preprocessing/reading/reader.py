@@ -23,7 +23,7 @@ class Reader:
 
     def open(self, path: Path, newline: str | None = None) -> TextFile:
         self.begin(path)
-        self._text = TextFile(path, self.options.encoding, newline)
+        self._text = TextFile(path, self.options.encoding, newline, encoding_flag="--encoding")
         return self._text
 
     @property
@@ -33,8 +33,6 @@ class Reader:
 
     def broken(self, path: Path, line: int | str, problem: str) -> None:
         """Raises, unless skipping was asked for."""
-        if "is not UTF-8" in problem:
-            problem += " Or name its --encoding, such as cp1252."
         if not self.options.skip_bad_records:
             raise InputError(f"{path}:{line}: {problem} To leave out broken records, pass --skip_bad_records.")
         self.counts["dropped/broken"] += 1

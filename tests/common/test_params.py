@@ -67,7 +67,7 @@ def test_all_mistakes_come_together_with_their_lines():
 
 @pytest.mark.parametrize(
     "content",
-    [LEGACY.encode("utf-8-sig"), LEGACY.encode("utf-16"), LEGACY.encode("utf-16-le"), LEGACY.replace("\n", "\r\n"),
+    [LEGACY.encode("utf-8-sig"), LEGACY.encode("utf-16"), LEGACY.encode("utf-32"), LEGACY.replace("\n", "\r\n"),
      LEGACY.replace("\n", "\r"), f"---\n{LEGACY}...\n", LEGACY + "  max_steps: 1000\n"],
 )  # fmt: skip
 def test_other_ways_to_save_the_same_file(content):

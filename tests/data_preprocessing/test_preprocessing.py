@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
-import zstandard
 from helpers import python
 from hypothesis import given
 from hypothesis import strategies as st
 from shard_helpers import JSONL, TEXTS, contents, decoded, make, rows
+from text_helpers import zstd
 
 from modelzoo.cli.main import main
 from modelzoo.common.data.shards import Shards
@@ -38,7 +38,7 @@ def parquet():
         ("a.jsonl", ("\n" + JSONL.replace("}\n", "}\r\n\r\n")).encode("utf-8-sig")),
         ("a.JSONL", JSONL.replace('"text"', '"Text"').encode("utf-16")),
         ("a.jsonl.gz", gzip.compress(JSONL.encode())),
-        ("a.jsonl.zst", zstandard.compress(JSONL[:30].encode()) + zstandard.compress(JSONL[30:].encode())),
+        ("a.jsonl.zst", zstd.compress(JSONL[:30].encode()) + zstd.compress(JSONL[30:].encode())),
         ("a.json", json.dumps([{"text": text} for text in TEXTS], indent=1)),
         ("a.parquet", parquet()),
     ],
@@ -94,7 +94,7 @@ def test_a_broken_record_is_named_and_skipped_only_on_request(line, message):
     assert decoded(shards) == TEXTS and shards.manifest["dropped"] == {"broken": 1}
 
 
-@pytest.mark.parametrize("name, compress", [("a.jsonl.gz", gzip.compress), ("a.jsonl.zst", zstandard.compress)])
+@pytest.mark.parametrize("name, compress", [("a.jsonl.gz", gzip.compress), ("a.jsonl.zst", zstd.compress)])
 def test_a_truncated_archive_is_refused(name, compress):
     with pytest.raises(InputError, match="truncated"):
         make("lm", {name: compress(JSONL.encode())[:-9]})
