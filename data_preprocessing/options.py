@@ -1,6 +1,6 @@
 """Every setting of a preprocessing job, with its help text and the tasks that take it."""
 
-import codecs
+import io
 import os
 import re
 from dataclasses import dataclass, field, fields
@@ -13,10 +13,10 @@ TASKS = {
     "finetune": "prompts and completions for GPT, with the loss on the completion",
     "bert": "sentence pairs, or plain text, for BERT; masking happens at read time",
     "t5": "documents for T5; spans are corrupted at read time",
-    "translation": "parallel files, one sentence per line",
-    "classify": "a TSV or CSV table of texts and labels",
-    "tokens": "tagged words in CoNLL columns",
-    "qa": "SQuAD JSON; long contexts become overlapping windows",
+    "translation": "parallel files with a sentence on each line, or records with both languages",
+    "classify": "texts or pairs of texts with labels, in a table, JSON or Parquet",
+    "tokens": "tagged words in CoNLL or CoNLL-U columns, JSON or Parquet",
+    "qa": "SQuAD 1.1 or 2.0, nested or as records; long contexts become overlapping windows",
     "images": "folders of images and masks, or 3-D arrays",
     "tokenizer": "train a tokenizer",
 }
@@ -77,25 +77,27 @@ class Options:
     format: str = option("corpus", "lm", "one stream of tokens, or rows of (3, L)", "corpus", "samples")
     no_pack: bool = option(False, "lm", "give each document rows of its own (implies --format samples)")
     min_seq_length: int = option(2, ("lm", "finetune"), "drop unpacked rows with fewer tokens")
-    prompt_key: str = option("prompt", "finetune", "the field that holds the prompt")
+    prompt_key: str = option("prompt", "finetune", "the field that holds the prompt, or several with commas between")
     completion_key: str = option("completion", "finetune", "the field that holds the completion")
     separator: str = option("", "finetune", "text to put between the two")
     too_long: str = option(
         "drop", ("finetune", "translation"), "what happens to an example that does not fit", "drop", "truncate"
     )
     mlm_only: bool = option(False, "bert", "plain runs of text, without next-sentence pairs")
-    source_lang: str | None = option(None, "translation", "the ending of the source files, such as en")
-    target_lang: str | None = option(None, "translation", "the ending of the target files, such as de")
+    source_lang: str | None = option(None, "translation", "the ending of the source files, or the field, such as en")
+    target_lang: str | None = option(None, "translation", "the ending of the target files, or the field, such as de")
     prefix: str = option("", "translation", "text to put before each source sentence")
 
-    text_columns: str | None = option(None, "classify", "one column's name, or two with a comma between")
-    label_column: str | None = option(None, "classify", "the column of labels")
+    text_columns: str | None = option(
+        None, "classify", "a column's name or position from 1, or two with a comma between"
+    )
+    label_column: str | None = option(None, "classify", "the column of labels, by name or position from 1")
     quoting: str = option(
         "auto", "classify", "whether quotes in a TSV file wrap a cell or are text", "auto", "csv", "none"
     )
     regression: bool = option(False, "classify", "the labels are numbers to predict")
     labels: str | None = option(None, ("classify", "tokens"), "all the labels, in order, with commas between")
-    no_labels: bool = option(False, ("classify", "tokens", "images"), "the data has none, and is for prediction")
+    no_labels: bool = option(False, ("classify", "tokens", "qa", "images"), "the data has none, and is for prediction")
     doc_stride: int = option(128, "qa", "tokens from the start of one window to the next")
     mask_dir: str | None = option(None, "images", "the masks (default: labels/, masks/ or gt/ beside images/)")
     resize: str | None = option(None, "images", "HEIGHTxWIDTH")
@@ -103,6 +105,15 @@ class Options:
     type: str = option("bpe", "tokenizer", "the algorithm", "bpe", "wordpiece", "unigram", "char")
     vocab_size: int = option(8192, "tokenizer", "the most tokens to learn")
     lowercase: bool = option(False, "tokenizer", "ignore case")
+
+    # New fields go last: callers may pass the others by position.
+    header: str = option(
+        "auto", (*DOCUMENTS, "finetune", "translation", "classify"), "whether a table has a header", "auto", "yes", "no"
+    )
+    multi_label: bool = option(False, "classify", "a text has any number of labels")
+    single_label: bool = option(False, "classify", "a text has one label, even if its name has a comma")
+    word_column: str | None = option(None, "tokens", "the column of words, by name or position from 1")
+    tag_column: str | None = option(None, "tokens", "the column of tags, by name (such as xpos) or position from 1")
 
     def __post_init__(self) -> None:
         if self.task not in TASKS:
@@ -141,6 +152,10 @@ class Options:
                 self.document_end == "pattern" and not self.document_pattern,
                 "--document_end pattern needs a --document_pattern.",
             ),
+            (
+                self.multi_label + self.single_label + self.regression > 1,
+                "Give only one of --multi_label, --single_label and --regression.",
+            ),
             (not self.doc_stride or not self.shard_mb, "--doc_stride and --shard_mb must be above 0."),
             (
                 self.resize and not re.fullmatch(r"[1-9]\d{0,4}x[1-9]\d{0,4}", self.resize),
@@ -151,10 +166,15 @@ class Options:
                 raise InputError(message)
         try:
             re.compile(self.document_pattern or "")
-            codecs.lookup(self.encoding)
-        except (re.error, LookupError) as error:
-            flag = "encoding" if isinstance(error, LookupError) else "document_pattern"
-            raise InputError(f"--{flag}: {error}.") from error
+            io.TextIOWrapper(io.BytesIO(), self.encoding)
+        except re.error as error:
+            raise InputError(
+                f"--document_pattern: {error}. Put a backslash before a character meant as it is."
+            ) from error
+        except LookupError as error:
+            raise InputError(
+                f"--encoding: {self.encoding!r} is unknown. Name one such as cp1252 or utf-16-le."
+            ) from error
 
     def content_settings(self) -> dict[str, Any]:
         """The settings that decide the output. Paths do not: the inputs and the tokenizer are known by content."""

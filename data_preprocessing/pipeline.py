@@ -10,7 +10,8 @@ import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
-from itertools import islice, starmap
+from dataclasses import fields
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +23,38 @@ from modelzoo.console import log, progress
 from modelzoo.data_preprocessing import workers
 from modelzoo.data_preprocessing.fast_tokenizer import FastMismatch
 from modelzoo.data_preprocessing.options import Options
+from modelzoo.data_preprocessing.reading.fields import UNREAD
 from modelzoo.data_preprocessing.reading.files import fingerprint
 from modelzoo.data_preprocessing.reading.reader import Reader
 from modelzoo.data_preprocessing.spool import Documents, Spool
+from modelzoo.data_preprocessing.summary import describe_counts, describe_reading
 from modelzoo.data_preprocessing.tasks import Task, make_task
+from modelzoo.data_preprocessing.wording import listing, printable
 from modelzoo.data_preprocessing.writer import ShardWriter
 from modelzoo.errors import InputError
 from modelzoo.files import locked, write_json, write_text
 
 CHUNK_CHARS, CHUNK_RECORDS = 1 << 19, 8192
+SPOOL_VERSION = 2  # raise it when a task reads or encodes differently, so that older unfinished work is not continued
+MAX_LEFT_OUT = 1000  # names in `data_params.json`
+
+_ADVICE = {
+    "too long": "Raise --max_seq_length, or pass --too_long truncate.",
+    "too short": "Lower --min_seq_length.",
+    "tokens in too short a row": "Lower --min_seq_length.",
+    "broken": "Leave out --skip_bad_records to see what is wrong.",
+}
 
 
 def run(options: Options) -> dict[str, Any]:
+    try:
+        return _run(options)
+    except InputError as error:
+        error.args = (printable(str(error)),)  # it may quote the input, or a file's name
+        raise
+
+
+def _run(options: Options) -> dict[str, Any]:
     if options.task == "tokenizer":
         from modelzoo.data_preprocessing.train_tokenizer import train_tokenizer
 
@@ -74,13 +95,14 @@ def _claim(output: Path, job: dict[str, Any]) -> dict[str, Any] | None:
         if others := [path.name for path in output.iterdir() if not path.name.startswith(".")]:
             raise InputError(f"{output} is not empty: it has {others[0]}. Choose another --output_dir.")
         work.mkdir(exist_ok=True)
-        write_json(work / "job.json", job)
+        write_json(work / "job.json", job | {"spool_version": SPOOL_VERSION})
         return None
     try:
         before = dict(json.loads(record.read_text()))
     except (ValueError, TypeError):
         before = {}
-    old, new = before.get("settings", {}), job["settings"]
+    defaults = {item.name: item.default for item in fields(Options)}  # for flags that an earlier release lacked
+    old, new = defaults | before.get("settings", {}), job["settings"]
     changes = (
         [f"--{key} was {old.get(key)!r}" for key in new if old.get(key) != new[key]]
         if before.get("task") == job["task"]
@@ -95,6 +117,10 @@ def _claim(output: Path, job: dict[str, Any]) -> dict[str, Any] | None:
         raise InputError(
             f"{output} was made with other settings ({', '.join(changes[:3])}). Choose another --output_dir, or delete it."
         )
+    if record.name != MANIFEST and before.get("spool_version") != SPOOL_VERSION:
+        log.info("Starting again: another release began the unfinished job in %s.", output)
+        _clear(output)
+        return _claim(output, job)
     if record.name != MANIFEST:
         log.info("Carrying on the unfinished job in %s.", output)
         return None
@@ -121,7 +147,7 @@ def _chunks(records: Iterable[tuple[Any, int]]) -> Iterator[list[Any]]:
 
 def _make(task: Task, splits: dict[str, list[Any]], output: Path, job: dict[str, Any]) -> dict[str, Any]:
     total = {split: sum(entry["bytes"] for entry in entries) for split, entries in job["inputs"].items()}
-    documents, counts = {}, {}
+    documents, counts, layouts = {}, {}, {}
     with ExitStack() as stack:
         with workers.encoder(task, sum(total.values())) as encode:
             for split, sources in splits.items():
@@ -132,13 +158,14 @@ def _make(task: Task, splits: dict[str, list[Any]], output: Path, job: dict[str,
                         spool.append(encoded)
                         update(reader.bytes_read, f"{spool.state['documents']:,} documents")
                 documents[split], counts[split] = spool.documents(), reader.counts + spool.counts
+                layouts[split] = reader.layouts
                 if not len(documents[split]):
-                    raise _nothing_left(split, counts[split])
+                    raise _nothing_left(task, split, counts[split])
 
-        task.survey(sum(counts.values(), Counter()))
+        task.survey_splits(counts)
         documents = _choose(task, documents, counts)
         manifests = {
-            split: _write(task, split, chosen, counts.get(split, Counter()), output, job)
+            split: _write(task, split, chosen, counts.get(split, Counter()), layouts.get(split, {}), output, job)
             for split, chosen in documents.items()
         }
     for split in sorted(manifests, key="train".__eq__):  # the top folder's comes last, and marks the job as done
@@ -146,16 +173,23 @@ def _make(task: Task, splits: dict[str, list[Any]], output: Path, job: dict[str,
     shutil.rmtree(output / UNFINISHED)
     for split, manifest in manifests.items():
         log.info("%s: %s", _folder(output, split), describe_counts(manifest))
+        for line in describe_reading(manifest):
+            log.info("  %s", line)
     return manifests["train"]
 
 
-def _nothing_left(split: str, counts: Counter[str]) -> InputError:
-    reasons = ", ".join(
-        f"{number} {key.removeprefix('dropped/')}" for key, number in counts.items() if key.startswith("dropped/")
-    )
+def _nothing_left(task: Task, split: str, counts: Counter[str]) -> InputError:
+    dropped = {
+        key.removeprefix("dropped/"): number
+        for key, number in (+counts).items()
+        if key.startswith("dropped/") and not key.startswith(UNREAD)
+    }
+    reasons = ", ".join(f"{number} {reason}" for reason, number in dropped.items())
+    files = listing((file.name for file in task.splits.get(split, task.splits["train"])), 4)
+    otherwise = "Name files that hold data." if split == "train" else "Move those files out of the input."
+    advice = next((_ADVICE[reason] for reason in dropped if reason in _ADVICE), otherwise)
     return InputError(
-        f"The {split} input leaves nothing to write{f' (dropped: {reasons})' if reasons else ''}. "
-        "Check the input and --max_seq_length."
+        f"The {split} input, {files}, leaves nothing to write{f' (dropped: {reasons})' if reasons else ''}. {advice}"
     )
 
 
@@ -189,7 +223,13 @@ def _choose(task: Task, documents: dict[str, Documents], counts: dict[str, Count
 
 
 def _write(
-    task: Task, split: str, documents: Documents, counts: Counter[str], output: Path, job: dict[str, Any]
+    task: Task,
+    split: str,
+    documents: Documents,
+    counts: Counter[str],
+    layouts: dict[str, list[str]],
+    output: Path,
+    job: dict[str, Any],
 ) -> dict[str, Any]:
     folder = _folder(output, split)
     writer = ShardWriter(folder, output / UNFINISHED, int(task.options.shard_mb * 1e6))
@@ -200,27 +240,22 @@ def _write(
         writer.finish()
     counts = +(counts + writer.counts)
     if not writer.shards:
-        raise _nothing_left(split, counts)
+        raise _nothing_left(task, split, counts)
     for name, text in task.assets().items():
         write_text(folder / name, text)
     notes = {key: number for key, number in sorted(counts.items()) if "/" not in key}
     dropped = {
         key.removeprefix("dropped/"): number for key, number in sorted(counts.items()) if key.startswith("dropped/")
     }
+    files = [{"names": names, "layout": layout} for layout, names in layouts.items()]
+    read_as = {"files": files, "files_left_out": task.left_out[:MAX_LEFT_OUT], **task.describe_input(writer)}
     return {
         "format_version": FORMAT_VERSION,
         **job,
         "split": split,
         **task.facts(),
-        "kept": {"documents": len(documents), **notes},
+        "read_as": read_as,
+        "kept": {"documents": len(documents), **notes},  # a task that drops documents while shaping counts its own
         "dropped": dropped,
         "shards": writer.shards,
     }
-
-
-def describe_counts(manifest: dict[str, Any]) -> str:
-    def phrase(what: str, number: int) -> str:
-        return f"{number:,} {what.removesuffix('s') if number == 1 and ' ' not in what else what}"
-
-    kept, dropped = (", ".join(starmap(phrase, manifest[key].items())) for key in ("kept", "dropped"))
-    return f"{kept}; dropped: {dropped or 'nothing'}"

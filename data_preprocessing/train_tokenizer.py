@@ -91,7 +91,7 @@ def train_tokenizer(options: Options) -> dict[str, Any]:
             len(kind_of(path)) == 3 and kind_of(path) not in (".md", ".py", ".sh", ".h5")
         )
 
-    files = find_files(options.input_dir, is_text, "text files", output)
+    files, _ = find_files(options.input_dir, lambda files: list(filter(is_text, files)), "text files", output)
     failures: list[InputError] = []
     characters = 0
 

@@ -13,6 +13,7 @@ from modelzoo.common.data.manifest import block_checksums, checksum_path
 from modelzoo.files import atomic
 
 MAX_BUFFERED_BYTES = 1 << 26
+FIRST_ROWS = 96
 
 
 class ShardWriter:
@@ -23,6 +24,7 @@ class ShardWriter:
         self.folder, self._scratch, self._limit = folder, scratch, shard_bytes
         self.shards: list[dict[str, Any]] = []
         self.counts: Counter[str] = Counter()
+        self.first_rows: dict[str, np.ndarray] = {}  # kept to show as an example
         self._columns: dict[str, tuple[IO[bytes], tuple[int, ...], np.dtype]] = {}
         self._examples: list[dict[str, Any]] = []
         self._records: IO[str] | None = None
@@ -31,6 +33,8 @@ class ShardWriter:
     def add(self, **columns: np.ndarray) -> None:
         """Append rows: each array has them along its first axis."""
         rows = len(next(iter(columns.values())))
+        if rows and not self.first_rows:
+            self.first_rows = {name: column[:FIRST_ROWS].copy() for name, column in columns.items()}
         row_bytes = sum(column[:1].nbytes for column in columns.values())
         start, capacity = 0, max(1, self._limit // max(1, row_bytes))
         while start < rows:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from modelzoo.data_preprocessing.reading.files import kind_of
 from modelzoo.data_preprocessing.reading.reader import Reader
-from modelzoo.data_preprocessing.reading.records import RECORD_KINDS, read_fields
+from modelzoo.data_preprocessing.reading.records import RECORD_KINDS, read_texts
 
 TEXT_KINDS = (".txt", ".text", ".raw")
 DOCUMENT_KINDS = (*TEXT_KINDS, *RECORD_KINDS)
@@ -19,6 +19,12 @@ CutTest = Callable[[str, str], bool]
 # Best first: before a lone space between words, before a line, before punctuation, anywhere.
 _CUTS = [re.compile(pattern) for pattern in (r"(?<=\w) \w", r"(?<=\S)\n", r"(?<=\w)[^\w\s]", r"(?s).")]
 _AROUND_CUT, _TRIES = 200, 8
+_DOCUMENT_ENDS = {
+    "file": "each file is a document",
+    "line": "each line is a document",
+    "blank_line": "a blank line ends a document",
+    "pattern": "a line that matches --document_pattern starts a document",
+}
 
 
 def _cut(text: str, start: int, is_clean: CutTest) -> tuple[int, bool]:
@@ -58,6 +64,7 @@ def _pieces(reader: Reader, parts: Iterable[Piece], is_clean: CutTest) -> Iterat
 
 def _text_parts(reader: Reader, path: Path) -> Iterator[Piece]:
     file, rule = reader.open(path), reader.options.document_end
+    reader.note(path, f"plain text; {_DOCUMENT_ENDS[rule]}")
     if rule == "file":
         yield from ((block, False) for block in file.blocks())
         yield "", True
@@ -88,7 +95,7 @@ def _text_parts(reader: Reader, path: Path) -> Iterator[Piece]:
 def read_documents(reader: Reader, path: Path, is_clean: CutTest = lambda left, right: True) -> Iterator[Piece]:
     parts: Iterable[Piece]
     if kind_of(path) in RECORD_KINDS:
-        texts = (text for (text,) in read_fields(reader, path, {reader.options.text_key: "text_key"}))
+        texts = read_texts(reader, path)
         parts = ((text.strip() if reader.options.strip else text, True) for text in texts)
     else:
         parts = _text_parts(reader, path)

@@ -2,14 +2,20 @@
 
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from modelzoo.common.text_files import COMPRESSED
+from modelzoo.common.text_files import COMPRESSED, TextFile
 from modelzoo.console import log
+from modelzoo.data_preprocessing.wording import listing
 from modelzoo.errors import InputError, count
 
+Choice = Callable[[list[Path]], list[Path]]  # picks from a folder's files, whose paths are relative to it
+
+MAX_LIST_CHARS = 200_000_000
+
+_DATASET_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json")  # of Hugging Face `datasets`
 _SPLIT_NAMES = {"train": "train(ing)?", "val": "dev|val|valid|validation|testa", "test": "test|testb"}
 _WHOLE_CHECKSUM_BELOW = 1 << 25
 
@@ -23,17 +29,17 @@ def natural_order(path: Path) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", path.as_posix()))]
 
 
-def find_files(source: str, wanted: Callable[[Path], bool], description: str, output: Path) -> list[Path]:
-    """A file is taken whatever its name; `@FILE` lists one path per line; a folder is searched to any depth."""
+def find_files(source: str, choose: Choice, description: str, output: Path) -> tuple[list[Path], list[str]]:
+    """The files to read, and the names of those left out.
+
+    A file is taken whatever its name; `@FILE` lists one path per line; a folder is searched to any depth.
+    """
     path = Path(source).expanduser()
     if source.startswith("@") and not path.exists():
-        lists = [Path(name) for name in source[1:].split(",")]
-        if missing := [name for name in lists if not name.is_file()]:
-            raise InputError(f"There is no list of files {missing[0]}. Check the path.")
-        listed = [line.strip() for name in lists for line in name.read_text("utf-8-sig").splitlines() if line.strip()]
-        return [file for name in listed for file in find_files(name, wanted, description, output)]
+        found = [find_files(name, choose, description, output) for name in _listed_paths(source[1:])]
+        return [file for files, _ in found for file in files], [name for _, names in found for name in names]
     if path.is_file():
-        return [path]
+        return [path], []
     if not path.is_dir():
         raise InputError(f"There is no file or folder {source}. Check the path; it is relative to {Path.cwd()}.")
 
@@ -42,24 +48,48 @@ def find_files(source: str, wanted: Callable[[Path], bool], description: str, ou
         ours = output.resolve() in file.resolve().parents or (file.parent / "data_params.json").exists()
         return file.is_file() and not hidden and not ours
 
-    files = sorted(filter(is_input, path.rglob("*")), key=natural_order)
-    taken = list(filter(wanted, files))
-    others = [file.name for file in files if not wanted(file)]
+    files = [file.relative_to(path) for file in sorted(filter(is_input, path.rglob("*")), key=natural_order)]
+    taken = choose([file for file in files if file.name not in _DATASET_METADATA])
+    others = [file.as_posix() for file in sorted(set(files) - set(taken), key=natural_order)]
     if not taken:
-        seen = f" It has {', '.join(others[:4])}; name a file to read it whatever its ending." if others else ""
-        raise InputError(f"{source} holds no {description}.{seen}")
+        seen = (
+            f"It has {listing(others, 4)}; name a file to read it whatever its ending." if others else "Check the path."
+        )
+        raise InputError(f"{source} holds no {description}. {seen}")
     if others:
-        log.warning("Left out %s that are not %s: %s.", count(len(others), "file"), description, ", ".join(others[:4]))
-    return taken
+        log.warning("Left out %s: %s.", count(len(others), "file"), listing(others))
+    return [path / file for file in taken], others
+
+
+def _listed_paths(lists: str) -> Iterator[str]:
+    for path in map(Path, lists.split(",")):
+        if not path.is_file():
+            raise InputError(f"There is no list of files {path}. Check the path.")
+        yield from filter(None, map(str.strip, TextFile(path).text(MAX_LIST_CHARS).splitlines()))
+
+
+def one_format(files: list[Path], formats: Sequence[Sequence[str]]) -> list[Path]:
+    """The files of one format, since a data set often comes in several. Each format is a group of endings.
+
+    It is the first format that has a training file, or else the first that has any file.
+    """
+    groups = [[file for file in files if kind_of(file) in endings] for endings in formats]
+    with_training = (group for group in groups if any(split_named(file) == "train" for file in group))
+    return next(with_training, None) or next(filter(None, groups), [])
+
+
+def split_named(path: Path) -> str | None:
+    """The split that a relative path names."""
+    name = path.as_posix().lower()
+    named = (split for split, words in _SPLIT_NAMES.items() if re.search(f"(?<![a-z])({words})(?![a-z])", name))
+    return next(named, None)
 
 
 def by_split(files: list[Path], root: Path) -> dict[str, list[Path]]:
     """Where some names say `train`, those that say `dev`, `val` or `test` are kept apart from them."""
 
     def split_of(file: Path) -> str | None:
-        name = file.relative_to(root).as_posix().lower() if root in file.parents else ""
-        named = (split for split, words in _SPLIT_NAMES.items() if re.search(f"(?<![a-z])({words})(?![a-z])", name))
-        return next(named, None)
+        return split_named(file.relative_to(root)) if root in file.parents else None
 
     if not any(split_of(file) == "train" for file in files):
         return {"train": files}

@@ -2,76 +2,79 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from modelzoo.common.text_files import MAX_LINE_CHARS
 from modelzoo.data_preprocessing.options import Options
-from modelzoo.data_preprocessing.reading.files import kind_of
+from modelzoo.data_preprocessing.reading.fields import Place, Record, RecordFile, column_key
 from modelzoo.data_preprocessing.reading.reader import Reader
+from modelzoo.data_preprocessing.reading.table_header import COLA_COLUMNS, SAMPLE_LINES, HeaderSearch, is_position
 from modelzoo.errors import InputError
 
-HEADER_WITHIN_LINES = 20
+TABLE_KINDS = (".csv", ".tsv")
 
 
-def column_key(name: str) -> str:
-    """Names match whatever their case, spacing and underscores."""
-    return re.sub(r"[\s_\-\ufeff\u200b]+", "", str(name)).casefold()
+class Table(RecordFile):
+    """A table, with a header or without.
 
+    The header is known by `expected`, the usual names of columns, and by `chosen`, which maps each flag that names
+    columns to what the user gave for it: names, or positions from 1. Without a header, a column's name is its position.
+    """
 
-class Table:
-    """The header is the first line that holds one of `expected`, the column names that the caller knows."""
+    free_text: str | None = None  # what `records` passes to `rows`
 
-    def __init__(self, reader: Reader, path: Path, expected: Sequence[str]) -> None:
+    def __init__(
+        self, reader: Reader, path: Path, expected: Sequence[str], chosen: Mapping[str, Sequence[str]] = {}
+    ) -> None:
+        super().__init__(reader, path)
         csv.field_size_limit(MAX_LINE_CHARS)
-        self.reader, self.path = reader, path
-        start = [line for _, line in islice(reader.open(path).lines(), HEADER_WITHIN_LINES)]
-        known = set(map(column_key, expected))
-        candidates = [
-            (len(known & set(map(column_key, cells))), -number, len(cells), separator, cells)
-            for number, line in enumerate(start)
-            for separator in ("\t,;|" if kind_of(path) != ".csv" else ",;\t|")
-            for cells in [
-                next(
-                    csv.reader(
-                        [line.replace("\0", "").rstrip("\n")], delimiter=separator, skipinitialspace=separator != "\t"
-                    ),
-                    [],
-                )
-            ]
-        ]
-        matches, line, _, self.separator, cells = max(candidates, key=lambda item: item[:3], default=(0, 0, 0, ",", []))
-        if not matches:
-            first = next((line.strip() for line in start if line.strip()), "")
-            if fault := reader.open(path).fault(first):
-                raise InputError(f"{path}:1: {fault[1]}")
-            found = f"Its first line is {first[:80]!r}." if first else "It is empty."
-            raise InputError(
-                f"{path}: no header line names a column such as {', '.join(expected[:3])}. {found} "
-                "Add a header, or name the columns with the flags that --help lists."
-            )
-        self.header_line = 1 - line
-        self.columns = [cell.strip() for cell in cells]
-        while not self.columns[-1]:
-            self.columns.pop()
-        keys = [column_key(name) for name in self.columns]
-        if repeated := [
-            name for name, key in zip(self.columns, keys, strict=True) if key in known and keys.count(key) > 1
-        ]:
-            raise InputError(f"{path}:{self.header_line}: two columns are called {repeated[0]!r}. Rename one.")
+        start = self._start()
+        search = HeaderSearch(path, start, reader.options, expected, chosen)
+        self.separator, self.header_line, self.columns = search.find()
+        self._first_line = max(1, self.header_line)
+        self._name_columns_apart(search.known)
         if self.header_line > 1:
             reader.counts["lines above the header"] += self.header_line - 1
-        self._spaced = self.separator != "\t" and self.separator + " " in start[-line]
-        quoting = reader.options.quoting
-        self.quoted = quoting == "csv" or (quoting == "auto" and (self.separator != "\t" or self._quotes_wrap_cells()))
+        self._spaced = (
+            self.header_line > 0 and self.separator != "\t" and f"{self.separator} " in start[self.header_line - 1]
+        )
+        if reader.options.quoting == "auto":
+            self.quoted = self.separator != "\t" or (self.columns != COLA_COLUMNS and self._quotes_wrap_cells())
+        else:
+            self.quoted = reader.options.quoting == "csv"
+        header = f"its header on line {self.header_line}" if self.header_line else "no header"
+        self.form = f"a table with {self.separator!r} between cells and {header}"
 
-    def find(self, name: str) -> str | None:
-        return next((column for column in self.columns if column_key(column) == column_key(name)), None)
+    def _start(self) -> list[str]:
+        file = self.reader.open(self.path)
+        lines = [line for _, line in islice(file.lines(), SAMPLE_LINES)]
+        if not any(map(str.strip, lines)):
+            raise InputError(f"{self.path} is empty, or begins with {SAMPLE_LINES} blank lines. Remove it, or them.")
+        if "\0" in lines[0] and (fault := file.fault(lines[0])):
+            raise InputError(f"{self.path}:1: {fault[1]}")
+        return lines
+
+    def _name_columns_apart(self, known: set[str]) -> None:
+        """Rows are dictionaries, so a column whose name is taken goes by its position."""
+        keys = [column_key(name) for name in self.columns]
+        for at, key in enumerate(keys):
+            if keys.count(key) > 1 and key in known:
+                name = self.columns[at]
+                raise InputError(f"{self.path}:{self.header_line}: two columns are called {name!r}. Rename one.")
+            if key in keys[:at]:
+                self.columns[at] = f"column {at + 1}"
+
+    def find(self, *names: str) -> str | None:
+        """A number that is no column's name is a position."""
+        positions = (int(name) for name in names if is_position(name.strip()))
+        by_position = (self.columns[position - 1] for position in positions if 1 <= position <= len(self.columns))
+        return super().find(*names) or next(by_position, None)
 
     def _lines(self) -> Iterator[str]:
-        return (line for _, line in islice(self.reader.open(self.path).lines(), self.header_line - 1, None))
+        return (line for _, line in islice(self.reader.open(self.path).lines(), self._first_line - 1, None))
 
     def _quotes_wrap_cells(self) -> bool:
         """GLUE's TSV has quotes as text; a spreadsheet's wraps cells in them. The whole file decides."""
@@ -91,7 +94,7 @@ class Table:
                 return False
             needed = (
                 needed
-                or not number
+                or (self.header_line > 0 and number == 0)
                 or any(re.search('[",\t\n]', inner) for inner in re.findall(r'"((?:[^"]|"")*+)"', text))
             )
         return needed and not pending
@@ -103,9 +106,9 @@ class Table:
         parser = csv.reader(
             self._lines(), delimiter=self.separator, quoting=quoting, strict=True, skipinitialspace=self._spaced
         )
-        header, number = list(map(column_key, self.columns)), self.header_line
+        header = list(map(column_key, self.columns)) if self.header_line else None
         while True:
-            number = self.header_line + parser.line_num
+            number = self._first_line + parser.line_num
             try:
                 cells = next(parser)
             except StopIteration:
@@ -126,11 +129,13 @@ class Table:
                 self.reader.broken(self.path, number, fault[1])
             elif len(cells) != width:
                 hint = f" Put quotes around a cell that holds {self.separator!r}." if len(cells) > width else ""
-                self.reader.broken(
-                    self.path, number, f"the row has {len(cells)} cells and the header has {width}.{hint}"
-                )
+                others = "the header has" if self.header_line else "other rows have"
+                self.reader.broken(self.path, number, f"the row has {len(cells)} cells and {others} {width}.{hint}")
             else:
                 yield number, dict(zip(self.columns, cells, strict=True))
+
+    def _records(self, used: Sequence[str]) -> Iterator[tuple[Place, Record]]:
+        return self.rows(self.free_text)
 
 
 def glue_rows(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -1,7 +1,6 @@
 """What a task must define, and what the text tasks share."""
 
 import json
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,39 +8,62 @@ from typing import Any
 
 import numpy as np
 
-from modelzoo.common.data.tokenizer import find_assets, load_tokenizer
+from modelzoo.common.data.tokenizer import load_tokenizer
 from modelzoo.console import log
 from modelzoo.data_preprocessing.cleaning import clean
 from modelzoo.data_preprocessing.options import Options
 from modelzoo.data_preprocessing.reading.files import by_split, find_files, kind_of
 from modelzoo.data_preprocessing.reading.reader import Reader
+from modelzoo.data_preprocessing.row_text import describe_start
 from modelzoo.data_preprocessing.spool import Documents, Encoded
+from modelzoo.data_preprocessing.tasks.template import Template
+from modelzoo.data_preprocessing.wording import listing
 from modelzoo.data_preprocessing.writer import ShardWriter
 from modelzoo.errors import InputError
 
-MAX_LABELS = 10_000
-
 
 class Task:
+    """The pipeline calls `find_inputs`, `read`, `encode`, `survey`, `shape` and `describe_input`, in that order."""
+
     kinds: tuple[str, ...] = ()  # the file endings that it takes from a folder
     allow_fast = True
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.splits: dict[str, list[Path]] = {}
+        self.left_out: list[str] = []  # the names of the input's files that are not read
 
     def find_inputs(self) -> dict[str, list[Any]]:
         """The sources of each split."""
         files = self.find(self.options.input_dir)
-        splits = by_split(files, Path(self.options.input_dir).expanduser())
+        self.splits = by_split(files, Path(self.options.input_dir).expanduser())
         if self.options.val_input:
-            splits["val"] = self.find(self.options.val_input)
-            held = {file.resolve() for file in splits["val"]}
-            splits["train"] = [file for file in splits["train"] if file.resolve() not in held]
-        return {split: self.sources(members) for split, members in splits.items()}
+            self._hold_out(self.find(self.options.val_input))
+        return {split: self.sources(members) for split, members in self.splits.items()}
+
+    def _hold_out(self, files: list[Path]) -> None:
+        held = {file.resolve() for file in files}
+        if replaced := [file.name for file in self.splits.get("val", []) if file.resolve() not in held]:
+            log.warning("Left out in favour of --val_input: %s.", listing(replaced))
+            self.left_out += replaced
+        self.splits["val"] = files
+        self.splits["train"] = [file for file in self.splits["train"] if file.resolve() not in held]
+        if not self.splits["train"]:
+            raise InputError("--val_input names all the training files. Name others, or use --val_fraction instead.")
 
     def find(self, source: str) -> list[Path]:
         description = f"{', '.join(self.kinds)} files"
-        return find_files(source, lambda path: kind_of(path) in self.kinds, description, Path(self.options.output_dir))
+        files, left_out = find_files(source, self.choose_files, description, Path(self.options.output_dir))
+        self.left_out += left_out
+        return files
+
+    def choose_files(self, files: list[Path]) -> list[Path]:
+        """Those of a folder's files to read. The paths are relative to the folder."""
+        return [file for file in files if kind_of(file) in self.kinds]
+
+    def is_test(self, file: Path) -> bool:
+        """Whether the file is of the test split, which may come without labels."""
+        return file in self.splits.get("test", [])
 
     def sources(self, files: list[Path]) -> list[Any]:
         """What `read` takes: a file, or a tuple of files that belong together."""
@@ -66,6 +88,10 @@ class Task:
             b"".join(data for data, _ in parts), offsets[np.array([ends for _, ends in parts], bool)], counts
         )
 
+    def survey_splits(self, counts: dict[str, Counter[str]]) -> None:
+        """As `survey`, for a task that tells the splits apart."""
+        self.survey(sum(counts.values(), Counter()))
+
     def survey(self, counts: Counter[str]) -> None:
         """Sees the counts of all splits before any is shaped, to settle things such as the set of labels."""
 
@@ -78,6 +104,14 @@ class Task:
 
     def shape(self, documents: Documents, writer: ShardWriter) -> None:
         raise NotImplementedError
+
+    def describe_input(self, writer: ShardWriter) -> dict[str, Any]:
+        """How the input was understood, after `writer` has written a split of it.
+
+        The entries are printed, and kept under `read_as` in `data_params.json`. Each is a text, a list of lines, or a
+        mapping of names to counts. What is known about one file goes to `Reader.note` instead.
+        """
+        return {}
 
     def assets(self) -> dict[str, str]:
         """Text files to put beside the shards."""
@@ -120,16 +154,8 @@ class TextTask(Task):
     def mask(self, ones: int) -> np.ndarray:
         return (np.arange(self.length) < ones).astype(np.uint8)
 
-    def encoder_row(self, first: Any, second: Any = None) -> dict[str, np.ndarray]:
-        """[CLS] first [SEP], and perhaps second [SEP]."""
-        tail = [] if second is None else [second, [self.ids["sep"]]]
-        ids = np.concatenate([[self.ids["cls"]], first, [self.ids["sep"]], *tail])
-        real = self.mask(len(ids))
-        return {
-            "input_ids": self.padded(ids),
-            "attention_mask": real,
-            "token_type_ids": real - self.mask(len(first) + 2),
-        }
+    def describe_input(self, writer: ShardWriter) -> dict[str, Any]:
+        return {"example": list(describe_start(writer.first_rows, self.options.task, self.assets(), self.tokenizer))}
 
     def assets(self) -> dict[str, str]:
         return self.tokenizer.assets
@@ -141,50 +167,32 @@ class TextTask(Task):
         return {"max_seq_length": self.length, "vocab_size": self.tokenizer.vocab_size, **special}
 
 
-class LabelledTask(TextTask):
-    """Workers count each label under `label/NAME`. The order is the user's, a fine-tuned model's, or sorted."""
+class EncoderTask(TextTask):
+    """Rows for an encoder such as BERT: one text or a pair, among the tokenizer's special tokens."""
 
-    needs = ("cls", "sep")
-    labels: list[str] = []
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._templates = {1: Template(self.tokenizer, 1)}
 
-    def survey(self, counts: Counter[str]) -> None:
-        found = sorted(key.removeprefix("label/") for key in counts if key.startswith("label/"))
-        if self.options.labels:
-            self.labels = [label.strip() for label in self.options.labels.split(",")]
-            if unknown := [label for label in found if label not in self.labels]:
-                raise InputError(
-                    f"The data has the label {unknown[0]!r}, which --labels lacks. Add it, or mend the data."
-                )
-            return
-        inherited = json.loads(find_assets(str(self.options.tokenizer)).get("labels.json", "[]"))
-        if inherited and set(found) <= set(inherited):
-            self.labels = inherited
-        elif found and all(label.isdecimal() and int(label) < MAX_LABELS for label in found):
-            self.labels = [str(index) for index in range(max(map(int, found)) + 1)]
-            self.labels = self.labels if set(found) <= set(self.labels) else found
-        else:
-            self.labels = sorted(found, key=lambda label: (label != "O", label))
-        if len(self.labels) > MAX_LABELS:
-            raise InputError(
-                f"The data has {len(self.labels):,} labels, over the limit of {MAX_LABELS:,}. Is it the right column?"
-            )
-        spellings: dict[str, str] = {}
-        for label in found:
-            plain = unicodedata.normalize("NFKC", label).casefold()
-            if (other := spellings.setdefault(plain.rstrip(".,;") or plain, label)) != label:
-                raise InputError(
-                    f"The labels {other!a} and {label!a} differ only in case, Unicode form or a final stop. "
-                    "Mend the data, or list both in --labels."
-                )
-        if lone := [label for label in found if counts[f"label/{label}"] == 1]:  # a typo, or a row of totals
-            shown = ", ".join(map(repr, lone[:5])) + ", ..." * (len(lone) > 5)
-            log.warning("These labels occur only once, and each becomes a class: %s.", shown)
+    def template(self, texts: int) -> Template:
+        if texts not in self._templates:
+            self._templates[texts] = Template(self.tokenizer, texts)
+        return self._templates[texts]
 
-    def assets(self) -> dict[str, str]:
-        return super().assets() | ({"labels.json": json.dumps(self.labels)} if self.labels else {})
+    def room(self, texts: int) -> int:
+        """The tokens that a row has for this many texts."""
+        special = self.template(texts).special_tokens
+        if self.length < special + 2 * texts:
+            raise InputError(f"The tokenizer adds {special} tokens. Raise --max_seq_length to {special + 2 * texts}.")
+        return self.length - special
 
-    def facts(self) -> dict[str, Any]:
-        return super().facts() | {"labels": self.labels, "num_labels": len(self.labels) or 1}
+    def encoder_row(self, *texts: Any) -> dict[str, np.ndarray]:
+        ids, types = self.template(len(texts)).fill(texts)
+        return {
+            "input_ids": self.padded(ids),
+            "attention_mask": self.mask(len(ids)),
+            "token_type_ids": self.padded(types, 0, np.uint8),
+        }
 
 
 def as_json(record: Any) -> tuple[bytes, bool]:

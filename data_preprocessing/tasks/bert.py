@@ -9,6 +9,7 @@ import numpy as np
 
 from modelzoo.data_preprocessing.reading.documents import Piece
 from modelzoo.data_preprocessing.spool import Documents
+from modelzoo.data_preprocessing.tasks.base import EncoderTask
 from modelzoo.data_preprocessing.tasks.language import DocumentTask
 from modelzoo.data_preprocessing.writer import ShardWriter
 
@@ -16,7 +17,7 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])(?= +[^\sa-z])|(?=\n)|(?<=[\u3002\uff01\u
 _BREAK = -1  # follows each sentence in the spool
 
 
-class BertPretraining(DocumentTask):
+class BertPretraining(DocumentTask, EncoderTask):
     needs = ("cls", "sep", "mask")
     dtype = np.dtype(np.int32)
 
@@ -47,7 +48,7 @@ class BertPretraining(DocumentTask):
         random: np.random.Generator,
         writer: ShardWriter,
     ) -> None:
-        room, start = self.length - (2 if self.options.mlm_only else 3), 0
+        room, start = self.room(1 if self.options.mlm_only else 2), 0
         while start < len(tokens):
             end = min(start + room, len(tokens))
             inner = ends[ends.searchsorted(start, "right") : ends.searchsorted(end, "right")]

@@ -1,4 +1,4 @@
-"""SQuAD JSON. A paragraph with all its questions is one document, so a split never shares a paragraph."""
+"""Questions on paragraphs. A paragraph with its questions is one document, so a split never shares a paragraph."""
 
 import json
 from collections import Counter
@@ -8,62 +8,52 @@ from typing import Any
 
 import numpy as np
 
+from modelzoo.data_preprocessing.reading.files import one_format
+from modelzoo.data_preprocessing.reading.json_files import JSON_KINDS
 from modelzoo.data_preprocessing.reading.reader import Reader
-from modelzoo.data_preprocessing.reading.records import lone_surrogate, read_json
+from modelzoo.data_preprocessing.reading.squad import Paragraph, read_paragraphs
 from modelzoo.data_preprocessing.spool import Documents
-from modelzoo.data_preprocessing.tasks.base import TextTask, as_json
+from modelzoo.data_preprocessing.tasks.base import EncoderTask, as_json
 from modelzoo.data_preprocessing.writer import ShardWriter
-from modelzoo.errors import InputError
-
-Paragraph = tuple[str, list[dict[str, Any]]]
 
 
-class QuestionAnswering(TextTask):
-    kinds, needs = (".json",), ("cls", "sep")
+class QuestionAnswering(EncoderTask):
+    """Each row is a question and a window of its context, with the answer's first and last positions as labels."""
+
+    kinds = (*JSON_KINDS, ".parquet")
+    has_unanswerable = False
+
+    def choose_files(self, files: list[Path]) -> list[Path]:
+        return one_format(files, ((".json",), (".parquet",), JSON_KINDS))
 
     def read(self, reader: Reader, source: Path) -> Iterator[tuple[Paragraph, int]]:
-        try:
-            paragraphs = [
-                (p["context"], list(p["qas"]))
-                for article in read_json(reader, source)["data"]
-                for p in article["paragraphs"]
-            ]
-        except (KeyError, TypeError) as error:
-            raise InputError(
-                f"{source} is not SQuAD JSON: expected data > paragraphs > context and qas ({error!r})."
-            ) from error
-        for number, (context, questions) in enumerate(paragraphs, 1):
-            kept = []
-            for index, entry in enumerate(questions, 1):
-                try:
-                    kept.append(_checked(context, entry, f"{number}.{index}"))
-                except (KeyError, TypeError, ValueError, AttributeError) as error:
-                    problem = (
-                        str(error) if isinstance(error, ValueError) else f"it is not a SQuAD question ({error!r})."
-                    )
-                    reader.broken(source, f"paragraph {number}, question {index}", problem)
-            if kept:
-                yield (context, kept), len(context)
+        return ((paragraph, len(paragraph[0])) for paragraph in read_paragraphs(reader, source))
 
     def encode(self, records: list[Paragraph], counts: Counter[str]) -> Iterable[tuple[bytes, bool]]:
         for context, questions in records:
             encoding = self.tokenizer.backend.encode(context, add_special_tokens=False)
             asked = self.tokenize([entry["question"] for entry in questions], counts)
-            longest = self.length // 3
+            longest = min(self.length // 3, self.room(2) - 1)
+            counts["questions/unanswerable"] += sum(map(_is_unanswerable, questions))
             counts["dropped/tokens cut from long questions"] += sum(max(0, len(ids) - longest) for ids in asked)
             yield as_json([context, encoding.ids, encoding.offsets, questions, [ids[:longest] for ids in asked]])
 
+    def survey(self, counts: Counter[str]) -> None:
+        self.has_unanswerable = counts["questions/unanswerable"] > 0
+
     def shape(self, documents: Documents, writer: ShardWriter) -> None:
-        """A window without the whole answer points at [CLS]."""
+        """A window without the whole answer points at position 0, which is [CLS]."""
         for context, tokens, spans, questions, asked in map(json.loads, documents):
             offsets = np.array(spans, np.int32).reshape(-1, 2)
             for entry, question in zip(questions, asked, strict=True):
+                writer.counts["unanswerable questions"] += _is_unanswerable(entry)
+                writer.counts["without a label"] += not entry.pop("is_labelled")
                 start = entry.pop("start")
                 record = writer.add_record(entry | {"context": context})
                 answer = np.flatnonzero(
                     (offsets[:, 1] > start) & (offsets[:, 0] < start + len("".join(entry["answers"][:1])))
                 )
-                room, shift = self.length - len(question) - 3, len(question) + 2
+                room, shift = self.room(2) - len(question), self.template(2).start_of(1, len(question))
                 stride, found = min(self.options.doc_stride, room), False
                 for first in range(0, max(len(tokens) - room, 0) + stride, stride):
                     window = tokens[first : first + room]
@@ -80,13 +70,9 @@ class QuestionAnswering(TextTask):
                     {"questions": 1, "answers that fit no window": bool(entry["answers"]) and not found}
                 )
 
+    def facts(self) -> dict[str, Any]:
+        return super().facts() | {"has_unanswerable": self.has_unanswerable}
 
-def _checked(context: str, entry: dict[str, Any], fallback_id: str) -> dict[str, Any]:
-    answers = entry.get("answers") or []
-    if problem := lone_surrogate(context) or lone_surrogate(entry["question"]):
-        raise ValueError(problem)
-    start = int(answers[0]["answer_start"]) if answers else -1
-    if answers and (start < 0 or not context.startswith(answers[0]["text"], start)):
-        raise ValueError(f"the answer {answers[0]['text']!r} is not at character {start} of its context.")
-    texts = [answer["text"] for answer in answers]
-    return {"id": entry.get("id", fallback_id), "question": entry["question"], "answers": texts, "start": start}
+
+def _is_unanswerable(question: dict[str, Any]) -> bool:
+    return question["is_labelled"] and not question["answers"]
