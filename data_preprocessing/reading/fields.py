@@ -8,6 +8,7 @@ from typing import Any
 
 from modelzoo.data_preprocessing.reading.reader import Reader
 from modelzoo.data_preprocessing.wording import quoted
+from modelzoo.errors import InputError
 
 Record = dict[str, Any]
 Place = int | str  # a line number, or words such as "row 3"
@@ -73,6 +74,10 @@ class RecordFile:
             if column_key(name) in keys:
                 return self.columns[keys.index(column_key(name))]
         return None
+
+    def refuse_if_empty(self) -> None:
+        if not self.columns:
+            raise InputError(f"{self.path} holds no records. Remove it.")
 
     def class_names(self, column: str) -> list[str]:
         """What the numbers in a column stand for, where the file says so."""

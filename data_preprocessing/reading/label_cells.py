@@ -36,6 +36,8 @@ def _text_of(cell: Any) -> str:
 def class_name(cell: Any, names: Sequence[str] = (), allow_fractions: bool = False) -> str:
     """`names` are what the file says that its numbers stand for."""
     text = _text_of(cell)
+    if isinstance(cell, float) and math.isinf(cell):
+        raise ValueError(f"the label {text} is not a class.")
     if whole := _WHOLE.fullmatch(text):
         text = str(int(whole[1]))
         if names and text != WITHHELD:

@@ -47,8 +47,7 @@ class LabelledFile:
         chosen = {"text_columns": self._text_names, "label_column": self._label_names}
         opener = open_records if kind_of(path) in RECORD_KINDS else Table
         self.file: RecordFile = opener(reader, path, _USUAL, chosen)
-        if not self.file.columns:
-            raise InputError(f"{path} holds no records. Remove it.")
+        self.file.refuse_if_empty()
         self.labels = self._label_columns()
         self.texts = self._text_columns()
         if isinstance(self.file, Table):

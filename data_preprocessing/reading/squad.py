@@ -1,6 +1,7 @@
 """Questions on paragraphs: SQuAD's nested JSON, 1.1 or 2.0, or a record for each question."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
@@ -20,6 +21,8 @@ Entry = tuple[Place, str, Any]  # a question's place, its id if it has none, and
 FIELDS = ("id", "context", "question", "answers", "is_impossible")
 FIRST_LINE_CHARS = 1 << 22
 
+_START = re.compile(r"[0-9]{1,12}(\.0*)?")
+
 
 def read_paragraphs(reader: Reader, path: Path) -> Iterator[Paragraph]:
     for context, entries in _paragraphs(reader, path):
@@ -29,7 +32,7 @@ def read_paragraphs(reader: Reader, path: Path) -> Iterator[Paragraph]:
                 questions.append(_checked(context, entry, fallback_id, reader.options.no_labels))
             except ValueError as error:
                 reader.broken(path, place, str(error))
-            except (KeyError, TypeError, AttributeError, OverflowError) as error:
+            except (KeyError, TypeError, AttributeError) as error:
                 shape = "a question needs a context, a question, and answers with text and answer_start"
                 reader.broken(path, place, f"{shape} ({error!r}).")
         if questions:
@@ -39,6 +42,7 @@ def read_paragraphs(reader: Reader, path: Path) -> Iterator[Paragraph]:
 def _paragraphs(reader: Reader, path: Path) -> Iterable[tuple[Any, Iterable[Entry]]]:
     if kind_of(path) in (".jsonl", ".ndjson", ".parquet") or _is_json_lines(reader, path):
         file = open_records(reader, path)
+        file.refuse_if_empty()
         if file.find("data") and not file.find("context"):
             return _whole_file(reader, path)
         if not (file.find("context") and file.find("question")):
@@ -116,9 +120,10 @@ def _checked(context: Any, entry: Record, fallback_id: str, no_labels: bool) -> 
     answers = None if no_labels else _answers(entry)
     start = -1
     if answers:
-        text, start = answers[0][0], int(answers[0][1])
+        text, given = answers[0]
+        start = int(float(given)) if _START.fullmatch(str(given).strip()) else -1
         if start < 0 or not context.startswith(text, start):
-            raise ValueError(f"the answer {text[:60]!r} is not at character {start} of its context. Mend answer_start.")
+            raise ValueError(f"the answer {text[:60]!r} is not at character {given} of its context. Mend answer_start.")
     question_id = entry.get("id", fallback_id)
     return {
         "id": question_id if isinstance(question_id, str | int | float | None) else str(question_id),

@@ -18,7 +18,7 @@ SAMPLE_LINES = 50
 MAX_POSITION_DIGITS = 6
 
 COLA_COLUMNS = ["source", "label", "mark", "sentence"]
-_COLA_ROW = re.compile(r"[\w-]+\t[01]\t[*?]*\t[^\t]+")
+_COLA_ROW = re.compile(r"[\w-]+\t[01]([.,]0)?\t[*?]*\t.+")
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?")
 _WORD = re.compile(r"[^\W\d][\w-]*")
 
@@ -52,8 +52,8 @@ class HeaderSearch:
     def find(self) -> Header:
         if self.options.header == "no":
             return self._no_header(*self._separator_and_width())
-        if self.options.header == "auto" and self._is_cola():
-            return Header("\t", 0, COLA_COLUMNS)
+        if self.options.header == "auto" and (separator := next(filter(self._is_cola, self.separators), "")):
+            return Header(separator, 0, list(COLA_COLUMNS))
         if self.positions:
             separator, width = self._separator_and_width()
             fits = all(1 <= position <= width for position in self.positions)
@@ -76,9 +76,13 @@ class HeaderSearch:
             f"The first line is {first.strip()[:80]!r}. {advice}."
         )
 
-    def _is_cola(self) -> bool:
+    def _is_cola(self, separator: str) -> bool:
         """GLUE's one table without a header."""
-        return "sentence" in self.known and all(_COLA_ROW.fullmatch(line) for line in self.lines if line.strip())
+        if "sentence" not in self.known:
+            return False
+        rows = filter(None, (_cells(line, separator) for line in self.lines))
+        matches = [len(row) == len(COLA_COLUMNS) and _COLA_ROW.fullmatch("\t".join(row)) for row in rows]
+        return bool(matches) and all(matches)
 
     def _named(self, known: set[str]) -> Header | None:
         """The first of the lines that hold the most known names."""

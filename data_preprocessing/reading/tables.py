@@ -11,10 +11,12 @@ from modelzoo.common.text_files import MAX_LINE_CHARS
 from modelzoo.data_preprocessing.options import Options
 from modelzoo.data_preprocessing.reading.fields import Place, Record, RecordFile, column_key
 from modelzoo.data_preprocessing.reading.reader import Reader
-from modelzoo.data_preprocessing.reading.table_header import COLA_COLUMNS, SAMPLE_LINES, HeaderSearch, is_position
+from modelzoo.data_preprocessing.reading.table_header import SAMPLE_LINES, HeaderSearch, is_position
 from modelzoo.errors import InputError
 
 TABLE_KINDS = (".csv", ".tsv")
+
+_EXCEL_HINT = re.compile("sep=.[,;\t]*\n")
 
 
 class Table(RecordFile):
@@ -32,9 +34,12 @@ class Table(RecordFile):
         super().__init__(reader, path)
         csv.field_size_limit(MAX_LINE_CHARS)
         start = self._start()
+        has_hint = bool(_EXCEL_HINT.fullmatch(start[0])) and any(map(str.strip, start[1:]))
+        if has_hint:
+            start[0] = "\n"
         search = HeaderSearch(path, start, reader.options, expected, chosen)
         self.separator, self.header_line, self.columns = search.find()
-        self._first_line = max(1, self.header_line)
+        self._first_line = self.header_line or (2 if has_hint else 1)
         self._name_columns_apart(search.known)
         if self.header_line > 1:
             reader.counts["lines above the header"] += self.header_line - 1
@@ -42,7 +47,7 @@ class Table(RecordFile):
             self.header_line > 0 and self.separator != "\t" and f"{self.separator} " in start[self.header_line - 1]
         )
         if reader.options.quoting == "auto":
-            self.quoted = self.separator != "\t" or (self.columns != COLA_COLUMNS and self._quotes_wrap_cells())
+            self.quoted = self.separator != "\t" or self._quotes_wrap_cells()
         else:
             self.quoted = reader.options.quoting == "csv"
         header = f"its header on line {self.header_line}" if self.header_line else "no header"
@@ -94,7 +99,7 @@ class Table(RecordFile):
                 return False
             needed = (
                 needed
-                or (self.header_line > 0 and number == 0)
+                or (number == 0 and (self.header_line > 0 or '"\t"' in text))
                 or any(re.search('[",\t\n]', inner) for inner in re.findall(r'"((?:[^"]|"")*+)"', text))
             )
         return needed and not pending

@@ -23,7 +23,8 @@ class TaggedRecords:
     def __init__(self, reader: Reader, path: Path, is_test: bool) -> None:
         options = reader.options
         self.file = open_records(reader, path)
-        has = f"{path} has the fields {quoted(self.file.columns) or 'of no record'}."
+        self.file.refuse_if_empty()
+        has = f"{path} has the fields {quoted(self.file.columns)}."
         words = self.file.find(*([options.word_column] if options.word_column else WORD_FIELDS))
         if not words:
             raise InputError(f"{has} Name the one that lists the words with --word_column.")
@@ -60,7 +61,7 @@ class TaggedRecords:
             raise ValueError(f"{self.tags!r} is not a list with a tag for each of the {length} words.")
         if all(tag in _WITHHELD for tag in tags):
             return []
-        if any(tag in _WITHHELD or tag == "" or not isinstance(tag, str | int) for tag in tags):
+        if any(tag in _WITHHELD or tag == "" or not isinstance(tag, str | int | float) for tag in tags):
             raise ValueError(f"{self.tags!r} lacks a tag for some of the words.")
         # A tag such as "-" is a part of speech, so only numbers go through `class_name`.
         return [tag if isinstance(tag, str) else class_name(tag, self.class_names) for tag in tags]

@@ -60,6 +60,15 @@ def test_a_number_in_the_header_is_a_name(header, text, label):
     assert texts() == ["so good", "so bad"] and labels() == ["x", "y"]
 
 
+@pytest.mark.parametrize(
+    "content",
+    ['"g4"\t"1"\t""\t"So good."\n"g4"\t"0"\t"*"\t"Bad so."\n', "g4\t1.0\t\tSo good.\t\r\ng4\t0.0\t*\tBad so.\t\r\n", "sep=;\ng4;1;;So good.\ng4;0;*;Bad so.\n"],
+)  # fmt: skip
+def test_cola_saved_again_by_a_spreadsheet(content):
+    make("classify", {"a.tsv": content})
+    assert texts() == ["So good.", "Bad so."] and labels() == ["1", "0"]
+
+
 def test_position_zero_takes_no_row_for_a_header():
     with pytest.raises(InputError, match="counted from 1"):
         make("classify", {"a.csv": "1,so good\n0,so bad\n"}, text_columns="1", label_column="0")
