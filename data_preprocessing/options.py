@@ -122,6 +122,8 @@ class Options:
             value, about = getattr(self, item.name), item.metadata
             if isinstance(value, os.PathLike):
                 setattr(self, item.name, os.fspath(value))
+            if about["kind"] is str and type(value) is int:  # a column's position
+                setattr(self, item.name, str(value))
             if value != item.default and self.task not in about["tasks"]:
                 raise InputError(
                     f"--{item.name} is for {', '.join(about['tasks'])}, not for {self.task}. Leave it out."

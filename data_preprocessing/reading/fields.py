@@ -17,7 +17,6 @@ UNREAD = "dropped/values of the unread field "
 MAX_UNREAD_FIELDS = 100  # of a file are counted by name
 
 _LETTER = re.compile(r"[^\W\d_]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _IDENTIFIER = re.compile(r"(?i:|unnamed: \d+|index|idx|[gu]?uid|qid\d?|(.*[\s_.-])?id)|.*[a-z]I[dD]")
 
 
@@ -33,8 +32,11 @@ def is_identifier(name: str) -> bool:
 
 
 def lone_surrogate(text: str) -> str | None:
-    match = None if text.isascii() else _SURROGATE.search(text)
-    return match and f"the text holds half of a character, \\u{ord(match[0]):04x}."
+    try:
+        text.encode()  # several times as fast as a search
+    except UnicodeEncodeError as error:
+        return f"the text holds half of a character, \\u{ord(text[error.start]):04x}."
+    return None
 
 
 def text_problem(record: Record, name: str, flag: str) -> str | None:

@@ -43,9 +43,7 @@ class Table(RecordFile):
         self._name_columns_apart(search.known)
         if self.header_line > 1:
             reader.counts["lines above the header"] += self.header_line - 1
-        self._spaced = (
-            self.header_line > 0 and self.separator != "\t" and f"{self.separator} " in start[self.header_line - 1]
-        )
+        self._spaced = self._has_spaces_after_separators(start)
         if reader.options.quoting == "auto":
             self.quoted = self.separator != "\t" or self._quotes_wrap_cells()
         else:
@@ -62,15 +60,24 @@ class Table(RecordFile):
             raise InputError(f"{self.path}:1: {fault[1]}")
         return lines
 
+    def _has_spaces_after_separators(self, start: list[str]) -> bool:
+        if self.separator == "\t":
+            return False
+        if self.header_line:
+            return f"{self.separator} " in start[self.header_line - 1]
+        return all(line.count(f"{self.separator} ") == line.count(self.separator) for line in start)
+
     def _name_columns_apart(self, known: set[str]) -> None:
         """Rows are dictionaries, so a column whose name is taken goes by its position."""
         keys = [column_key(name) for name in self.columns]
+        seen = set()
         for at, key in enumerate(keys):
-            if keys.count(key) > 1 and key in known:
+            if key in seen and key in known:
                 name = self.columns[at]
                 raise InputError(f"{self.path}:{self.header_line}: two columns are called {name!r}. Rename one.")
-            if key in keys[:at]:
+            if key in seen:
                 self.columns[at] = f"column {at + 1}"
+            seen.add(key)
 
     def find(self, *names: str) -> str | None:
         """A number that is no column's name is a position."""

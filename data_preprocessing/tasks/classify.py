@@ -120,7 +120,8 @@ class Classification(LabelledTask):
             return None if cell is None else self._several_labels(label_cells.items_of(cell), names)
         if isinstance(cell, list):
             if len(cell) != 1:
-                raise ValueError(f"the record lists {len(cell)} labels. Pass --multi_label in place of --single_label.")
+                instead = " in place of --single_label" if self.options.single_label else ""
+                raise ValueError(f"the record lists {len(cell)} labels. Pass --multi_label{instead}.")
             cell = cell[0]
         return label_cells.class_name(cell, names, allow_fractions=bool(self.given))
 
@@ -162,6 +163,15 @@ class Classification(LabelledTask):
         if not self.minus_one_is_a_label:
             del total[f"label/{WITHHELD}"]
         self.survey(total)
+        if not (self.multi_label or self.options.single_label or self.given or self.declared):
+            self._point_out_lists()
+
+    def _point_out_lists(self) -> None:
+        """A class such as "anger,fear" beside "anger" is probably two labels."""
+        classes = set(self.labels)
+        parts = {label: {str(item).strip() for item in label_cells.items_of(label)} for label in self.labels}
+        if lists := [label for label, items in parts.items() if len(items) > 1 and items & classes]:
+            log.warning("Each of %s is one class. If they list several, pass --multi_label.", quoted(lists, 3))
 
     def shape(self, documents: Documents, writer: ShardWriter) -> None:
         labels = (json.loads(document)["label"] for document in documents)

@@ -27,6 +27,7 @@ class Template:
             self.parts = [Part(True, tokenizer.id_of("cls"), 0)]
             for text in range(texts):
                 self.parts += [Part(False, text, text), Part(True, tokenizer.id_of("sep"), text)]
+        self._types = np.array([part.token_type for part in self.parts])
         self.special_tokens = len(self.parts) - texts
         if sorted(part.value for part in self.parts if not part.is_special) != list(range(texts)):
             raise InputError(f"{tokenizer.name} has a template that repeats or omits a text. Use another tokenizer.")
@@ -34,7 +35,7 @@ class Template:
     def fill(self, texts: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
         """The ids and the token types of a row, from the ids of each text."""
         pieces = [[part.value] if part.is_special else texts[part.value] for part in self.parts]
-        types = np.repeat([part.token_type for part in self.parts], [len(piece) for piece in pieces])
+        types = self._types.repeat([len(piece) for piece in pieces])
         return np.concatenate(pieces), types
 
     def start_of(self, text: int, other_length: int = 0) -> int:

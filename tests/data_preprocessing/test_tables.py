@@ -69,6 +69,11 @@ def test_cola_saved_again_by_a_spreadsheet(content):
     assert texts() == ["So good.", "Bad so."] and labels() == ["1", "0"]
 
 
+def test_a_typed_table_with_spaces_and_positions_as_numbers():
+    make("classify", {"a.csv": '1, "so, good"\n0, so bad\n'}, text_columns=2, label_column=1)
+    assert texts() == ["so, good", "so bad"]
+
+
 def test_position_zero_takes_no_row_for_a_header():
     with pytest.raises(InputError, match="counted from 1"):
         make("classify", {"a.csv": "1,so good\n0,so bad\n"}, text_columns="1", label_column="0")
@@ -180,6 +185,11 @@ def test_one_split_with_several_labels_decides_for_all():
     make("classify", {"train.csv": "text,labels\na,x\n", "dev.csv": 'text,labels\na,"x,y"\n', "test.csv": "text\na\n"})
     assert (labels(), labels("out/val"), labels("out/test")) == ([["x"]], [["x", "y"]], [[]])
     assert Shards("out/test").manifest["kept"]["without a label"] == 1
+
+
+def test_classes_that_look_like_lists_are_pointed_out(capsys):
+    make("classify", {"a.csv": "text,label\na,joy\nb,joy;fear\n"})
+    assert "Each of 'joy;fear' is one class. If they list several, pass --multi_label." in capsys.readouterr().out
 
 
 def test_a_comma_need_not_mean_several_labels():
