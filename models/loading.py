@@ -107,7 +107,7 @@ def open_model(source: str, params: Source | None = None, model_fn: ModelFn | No
         merged["model"] = _hugging_face_keys(spec, stored) | merged["model"]
     # A user's model may draw tensors that its checkpoint does not hold, so only ours skip their draws.
     with torch.random.fork_rng(devices=[]), _SkipDraws() if name else torch.device("cpu"):
-        model = spec.build(Params(merged, given.problems))
+        model = spec.build(Params(merged | (_without_data(base, given) if name else {}), given.problems))
 
     weights = stored if isinstance(stored, Checkpoint) else _without_other_heads(model, stored)
     try:
@@ -125,6 +125,13 @@ def _given_params(params: Source | None) -> Params:
     if params is None:
         return Params()
     return as_params(params, "model") if isinstance(params, Mapping) else load_params(params)
+
+
+def _without_data(stored: Mapping[str, Any], given: Params) -> dict[str, Any]:
+    """The stored data sections without their folders, whose content today must not change the model."""
+    names = [name for name in stored if name.endswith("_input") and name not in given]
+    sections = {name: stored[name][0] if isinstance(stored[name], list) else stored[name] for name in names}
+    return {name: section | {"data_dir": None, "mixture": None} for name, section in sections.items()}
 
 
 def _stored_params(stored: Checkpoint | Foreign, has_others: bool) -> dict[str, Any]:

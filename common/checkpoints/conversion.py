@@ -72,6 +72,7 @@ class Architecture:
     class_keys: tuple[str, ...] = ()  # the key that counts classes; each task that shares the weights has its own
     class_layer: tuple[str, ...] = ()  # how the names start of the weights with a row for each class
     head_keys: tuple[str, ...] = ()  # those that come with a head that is kept
+    input_keys: tuple[str, ...] = ()  # those of the data sections that say how the model's input is prepared
     # From a stored `model` section, the keys that it leaves unset and whose default differs between tasks.
     implied: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
 

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from modelzoo.common import hub
 from modelzoo.common.data.tokenizer import Tokenizer
-from modelzoo.common.data.tokenizer_files import folder_assets
+from modelzoo.common.data.tokenizer_files import UnsupportedTokenizer, folder_assets
 from modelzoo.common.data.tokenizer_settings import SETTINGS, carried_settings
 from modelzoo.common.pytorch.generation_config import GENERATION_CONFIG, generation_keys
+from modelzoo.console import log
 from modelzoo.errors import InputError, import_extra
 
 _WEIGHT_FILES = (
@@ -63,7 +64,12 @@ class Foreign:
         if self.folder is None:
             return {}
         assets = self.label_assets
-        if found := folder_assets(self.folder):
+        try:
+            found = folder_assets(self.folder)
+        except UnsupportedTokenizer as error:
+            log.warning("The model's tokenizer is left out. %s", error)
+            found = {}
+        if found:
             assets |= Tokenizer.from_assets(found, self.path).assets
             settings = carried_settings(json.loads(found["tokenizer_config.json"]))
             if template := self.folder.find("chat_template.jinja"):

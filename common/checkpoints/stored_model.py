@@ -1,7 +1,7 @@
 """What a source of weights says about the model that it came from, as far as that is known without reading a weight."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from modelzoo.common.checkpoints.conversion import Conversion
@@ -18,16 +18,23 @@ class StoredModel:
     path: str
     settings: Mapping[str, Any]
     classes: Classes
+    training_data: Mapping[str, Any] = field(default_factory=dict)  # its `train_input` section
     is_hugging_face: bool = False
 
     @classmethod
     def of(cls, source: Checkpoint | Foreign, conversion: Conversion | None) -> "StoredModel":
         path = str(source.path)
         if isinstance(source, Checkpoint):
-            return cls(path, source.params.get("model", {}), Classes.from_assets(source.assets, path))
+            params, classes = source.params, Classes.from_assets(source.assets, path)
+            return cls(path, params.get("model", {}), classes, params.get("train_input", {}))
         classes = Classes.from_assets(source.label_assets, path)
         if source.kind == "vendor":
-            return cls(path, read_params(source.config)["model"], classes)
+            params = read_params(source.config)
+            return cls(path, params["model"], classes, params.get("train_input", {}))
         matching = conversion.for_model_type(source.config.get("model_type")) if conversion else None
         settings = matching.from_config(source.config, source.shapes) if matching and matching.from_config else {}
         return cls(path, settings, classes, is_hugging_face=True)
+
+    def head_classes(self, size: int) -> Classes:
+        """The classes of its head, which has that size. If they came without names, they are bare."""
+        return self.classes or Classes(tuple(map(str, range(size))), source=self.path)

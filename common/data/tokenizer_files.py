@@ -34,6 +34,10 @@ _PLAIN_CLASSES = re.compile(
 )
 
 
+class UnsupportedTokenizer(InputError):
+    """The files are sound, but we cannot run them. The weights beside them are still of use."""
+
+
 def _text(path: Path) -> str:
     return TextFile(path).text(MAX_FILE_CHARS)
 
@@ -114,7 +118,7 @@ def _definition(files: Sequence[Path], settings: Mapping[str, Any], source: str)
     if files[0].name == "tokenizer.json":
         return _text(files[0])
     if (name := settings.get("tokenizer_class")) and not _PLAIN_CLASSES.fullmatch(name):
-        raise InputError(
+        raise UnsupportedTokenizer(
             f"{source} has the tokenizer_class {name} and no tokenizer.json, so only transformers' own code can run "
             "it. That is unsupported: use a tokenizer that has a tokenizer.json."
         )

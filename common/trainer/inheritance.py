@@ -16,7 +16,6 @@ from modelzoo.common.checkpoints.file import is_ours
 from modelzoo.common.checkpoints.foreign import Foreign, open_foreign
 from modelzoo.common.checkpoints.stored_model import StoredModel
 from modelzoo.common.data.auto_sizes import classes_in
-from modelzoo.common.data.classes import Classes
 from modelzoo.common.data.manifest import read_manifest
 from modelzoo.common.model_spec import ModelSpec
 from modelzoo.common.params import Params, Section
@@ -25,17 +24,20 @@ from modelzoo.common.trainer.starting import checkpoints_in, named_paths, newest
 from modelzoo.errors import InputError
 
 _SHIPPED = (Path(modelzoo.__file__).parent / "configs").resolve()
+_UNSET: Any = object()  # None is a value that a key may have
 
 
 @dataclass
 class Inheritance:
-    """The stored model that a run starts from, and how the run's params came to differ from it or from themselves."""
+    """The stored model that a run starts from, what it has changed in the params, and where they disagree with it."""
 
     stored: StoredModel
     is_new_task: bool  # the run trains these weights from step 0, perhaps on other classes
     continues_folder: bool = False  # they are those of the run that `model_dir` holds, and it trains on
-    replaced: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # a shipped value, and the one in its place
-    contradicted: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # the user's value, and the stored one
+    # By a model key: the shipped value, and the one in its place.
+    replaced: dict[str, tuple[Any, Any]] = field(default_factory=dict)
+    # By a path such as `model.num_heads`: the user's value, and the stored one.
+    contradicted: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
 
 def inherit(
@@ -63,6 +65,7 @@ def inherit(
             folders(["train_input", "eval_input"]), has_tokenizer=lambda: "tokenizer.json" in source.assets
         )
         section.take_head(folders(["train_input"]))
+        section.take_input_keys()
     return inheritance
 
 
@@ -95,7 +98,7 @@ class _Section:
         self, schema: type[Section], architecture: Architecture, params: Params, inheritance: Inheritance
     ) -> None:
         self.schema, self.architecture, self.inheritance = schema, architecture, inheritance
-        self.problems, self.section = params.problems, params["model"]
+        self.params, self.section = params, params["model"]
         self.may_grow = inheritance.is_new_task or not params.trains  # an optimizer's state could not follow
         self.stored = _respelt(schema, inheritance.stored.settings)
         if inheritance.is_new_task and architecture.implied:
@@ -104,7 +107,7 @@ class _Section:
     def take_architecture(self) -> None:
         for key in self.architecture.keys:
             if key in self.schema.model_fields:
-                self._take(key, self.stored.get(key))
+                self._take(key, self.stored.get(key, _UNSET))
         if self.inheritance.stored.is_hugging_face or self.inheritance.continues_folder:
             self._take_unless_set(self.architecture.defaults)
 
@@ -114,8 +117,8 @@ class _Section:
         if key is None:
             return
         size = self.stored.get(key) or self.schema.model_fields[key].default
-        if spare_key:
-            self._take(spare_key, self.stored.get(spare_key), may_differ=True)
+        if spare_key:  # the user may share out the same rows differently
+            self._take(spare_key, self.stored.get(spare_key, _UNSET), may_differ=True)
             if isinstance(spare := self.section.get(spare_key, 0), int):
                 size += self.stored.get(spare_key, 0) - spare
         needed = max((read_manifest(folder).get("vocab_size", 0) for folder in folders), default=0)
@@ -129,44 +132,62 @@ class _Section:
         key = self.architecture.class_key(self.schema.model_fields)
         if key != self.architecture.class_key(self.stored):
             return
-        if key is None:
-            self._take_unless_set(self.architecture.head_keys)
-            return
-        size = self.stored[key]
-        if self.inheritance.is_new_task:
-            data = classes_in(training_folders)
-            classes, rows = head_classes(self.inheritance.stored, size).for_new_task(data, None)
-            if all(row is None for row in rows):  # another task's head, or data that names no classes
-                return
-            size = max(size, len(classes))
-        self._take(key, size, may_differ=self.inheritance.is_new_task)
+        if key is not None:
+            size = self.stored[key]
+            if self.inheritance.is_new_task:
+                classes, rows = self.inheritance.stored.head_classes(size).for_new_task(
+                    classes_in(training_folders), None
+                )
+                if all(row is None for row in rows):  # a head for other classes, or data that names none
+                    return
+                size = max(size, len(classes))
+            self._take(key, size, may_differ=self.inheritance.is_new_task)
         self._take_unless_set(self.architecture.head_keys)
 
+    def take_input_keys(self) -> None:
+        """The weights must see their input as they did in training."""
+        names = [name for name in self.params if name.endswith("_input") and isinstance(self.params[name], dict)]
+        for key in self.architecture.input_keys if self.inheritance.stored.training_data else ():
+            stored = self.inheritance.stored.training_data.get(key)
+            given = [name for name in names if self._is_users(name, key)]
+            for name in given:
+                if self.params[name][key] != stored:
+                    self.inheritance.contradicted[f"{name}.{key}"] = self.params[name][key], stored
+            for name in names if not given else ():
+                if name == "train_input" or key in self.params[name] or "train_input" not in names:
+                    self.params[name][key] = stored
+
+    def _is_users(self, section: str, key: str) -> bool:
+        origin = self.params.problems.origin((section, key))
+        is_shipped = origin.line > 0 and _SHIPPED in Path(origin.source).expanduser().resolve().parents
+        return key in self.params[section] and not is_shipped
+
     def _own(self, key: str) -> Any:
-        """What the user has set the key to, or None."""
+        """What the user has set the key to, or `_UNSET`."""
         spellings = [key, *(old for old, switch in self.schema.old_spellings.items() if switch.key == key)]
-        written = [name for name in spellings if name in self.section]
-        if all(_SHIPPED in Path(self.problems.origin(("model", name)).source).resolve().parents for name in written):
-            return None
-        value = _respelt(self.schema, self.section).get(key, self.schema.model_fields[key].default)
-        return None if value == "auto" else value
+        if not any(self._is_users("model", name) for name in spellings):
+            return _UNSET
+        default = self.schema.model_fields[key].default
+        value = _respelt(self.schema, self.section).get(key, default)
+        return _UNSET if value == "auto" or (value is None and default is None) else value
 
     def _take(self, key: str, value: Any, may_differ: bool = False) -> None:
-        """Give the key the stored `value`, where None is its default, unless the user has set it."""
+        """Give the key the stored `value`, or its default if that is `_UNSET`, unless the user has set it."""
         declared = self.schema.model_fields[key]
-        if value is None and declared.is_required():
+        if value is _UNSET and declared.is_required():
             return
-        meant = declared.default if value is None else value
-        if (own := self._own(key)) is not None:
-            if meant is not None and not may_differ and not _same(own, meant):
-                self.inheritance.contradicted[key] = own, meant
+        meant = declared.default if value is _UNSET else value
+        if (own := self._own(key)) is not _UNSET:
+            follows_other_keys = meant is None and declared.default is None  # so it may well come to the user's value
+            if not (may_differ or follows_other_keys or _same(own, meant)):
+                self.inheritance.contradicted[f"model.{key}"] = own, meant
             return
         before = self.section.get(key, "auto")
         if _same(before, meant):
             return
         if before != "auto":
             self.inheritance.replaced[key] = before, meant
-        if value is None and (declared.default is not None or key not in self.stored):
+        if value is _UNSET:
             self.section.pop(key, None)
         else:
             self.section[key] = value
@@ -175,11 +196,6 @@ class _Section:
         for key in keys:
             if key in self.schema.model_fields and self.stored.get(key) is not None:
                 self.section.setdefault(key, self.stored[key])
-
-
-def head_classes(stored: StoredModel, size: int) -> Classes:
-    """The classes of a stored head of that size. If it came without names, they are bare."""
-    return stored.classes or Classes(tuple(map(str, range(size))), source=stored.path)
 
 
 def _respelt(schema: type[Section], section: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from modelzoo.common.checkpoints import Checkpoint
 from modelzoo.common.checkpoints.conversion import Architecture, Converted
 from modelzoo.common.checkpoints.resizing import Resized
 from modelzoo.common.checkpoints.weights import WeightsDiffer, WeightSource, load_weights
+from modelzoo.common.data.dataset import refuse_other_ids
 from modelzoo.common.model_spec import ModelOffer
 from modelzoo.common.trainer.edits import reshaped_by_callbacks
 from modelzoo.common.trainer.inheritance import Inheritance
@@ -30,12 +31,14 @@ def report_inheritance(spec: RunSpec) -> None:
             f"{key} {_shown(new)} (not {_shown(old)})" for key, (old, new) in inheritance.replaced.items()
         )
         log.info("The architecture is that of %s: %s.", inheritance.stored.path, changes)
-        if inheritance.is_new_task and spec.params.problems.origin(("optimizer",)).source.endswith("tiny.yaml"):
+        rate_from = spec.params.problems.origin(("optimizer", "learning_rate")).source
+        if inheritance.is_new_task and rate_from.endswith("tiny.yaml"):
             log.warning(
-                "The learning rate and the steps are still tiny.yaml's, which suit a small model with new weights. "
-                "To fine-tune, set them, or name other --params."
+                "The learning rate is still tiny.yaml's, which suits a small model with new weights. To fine-tune, "
+                "set optimizer.learning_rate, or name other --params."
             )
-    if not inheritance.continues_folder and inheritance.contradicted.keys() & set(schema.fixed_on_resume):
+    is_checked = not (inheritance.continues_folder or spec.config.disable_strict_checkpoint_loading)
+    if is_checked and any(f"model.{key}" in inheritance.contradicted for key in schema.fixed_on_resume):
         raise _contradiction(inheritance)
 
 
@@ -52,10 +55,10 @@ def load_into(
     inheritance, architecture = spec.inheritance, spec.model.architecture
     heads = () if is_resumed else ModelOffer.of(model).head_prefixes
     fitted: WeightSource = source
+    shapes = {name: tuple(weight.shape) for name, weight in model.state_dict().items() if isinstance(weight, Tensor)}
+    if inheritance and architecture is None:
+        _refuse_moved_classes(source, shapes, heads, inheritance, classes)
     if inheritance and architecture and not (is_resumed and spec.trains):
-        shapes = {
-            name: tuple(weight.shape) for name, weight in model.state_dict().items() if isinstance(weight, Tensor)
-        }
         resized = Resized(source)
         _grow_tables(resized, shapes, architecture, inheritance)
         _fit_head(resized, shapes, spec, architecture, inheritance, classes)
@@ -74,7 +77,7 @@ def load_into(
         raise InputError(f"{error.problem} {_fix(error, is_resumed, spec.trains)}") from error
     if inheritance and not inheritance.continues_folder:
         for key, (own, stored) in inheritance.contradicted.items():
-            log.warning("model.%s is %s, but %s was trained with %s.", key, _shown(own), source.path, _shown(stored))
+            log.warning("%s is %s, but %s was trained with %s.", key, _shown(own), source.path, _shown(stored))
 
 
 def _fix(error: WeightsDiffer, is_resumed: bool, trains: bool) -> str:
@@ -91,8 +94,8 @@ def _fix(error: WeightsDiffer, is_resumed: bool, trains: bool) -> str:
 
 def _contradiction(inheritance: Inheritance) -> InputError:
     differences = inheritance.contradicted.items()
-    lines = [f"model.{key} is {_shown(own)}, and it has {_shown(stored)}" for key, (own, stored) in differences]
-    flags = " ".join(f"--set model.{key}={_shown(stored)}" for key, (_, stored) in differences)
+    lines = [f"{key} is {_shown(own)}, and it has {_shown(stored)}" for key, (own, stored) in differences]
+    flags = " ".join(f"--set {key}={_shown(stored)}" for key, (_, stored) in differences)
     listing = "\n  ".join(lines)
     return InputError(
         f"The params contradict {inheritance.stored.path}:\n  {listing}\n"
@@ -105,6 +108,16 @@ def _shown(value: object) -> str:
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()
     return str(value).replace(" ", "").replace("'", "")
+
+
+def _refuse_moved_classes(
+    source: WeightSource, shapes: Shapes, heads: tuple[str, ...], inheritance: Inheritance, run: RunClasses
+) -> None:
+    """A model that does not declare its head's rows gets them as they are, so each class must have its old id."""
+    is_moved = any(row not in (None, index) for index, row in enumerate(run.rows or ()))
+    head = [name for name in shapes if name.startswith(heads) and name in source.shapes]
+    if is_moved and all(shapes[name] == source.shapes[name] for name in head):
+        refuse_other_ids(run.classes, inheritance.stored.classes.extended(run.classes))
 
 
 def _grow_tables(source: Resized, shapes: Shapes, architecture: Architecture, inheritance: Inheritance) -> None:

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from modelzoo.common.data.classes import Classes
-from modelzoo.common.trainer.inheritance import head_classes
+from modelzoo.common.data.classes import LABELS, Classes
 from modelzoo.common.trainer.inputs import Inputs
 from modelzoo.common.trainer.run_spec import RunSpec
 from modelzoo.console import log
@@ -31,20 +30,19 @@ def match_classes(spec: RunSpec, inputs: Inputs) -> RunClasses:
     classes, rows = head, None
     if head and is_new_task and training:
         classes, rows = head.for_new_task(training, size or len(training))
-    elif is_new_task and size not in (None, len(head)):
+    elif is_new_task and size not in (None, len(head)):  # the data names no classes, and the head does not fit
         classes = Classes()
     keeps_head = bool(head) and (rows is None or any(row is not None for row in rows))
+    is_head_final = bool(head) and not is_new_task
+    room = size or (len(head) if is_head_final else None)
 
     for one in inputs:
         own = one.offer.info.classes
-        if keeps_head and own.meet_by_position(head) and not (own.are_bare and head.are_bare):
+        if keeps_head and own.are_bare != head.are_bare and own.meet_by_position(head):
             _warn_of_position(own, head)
         known, classes = classes, classes.extended(own)
-        if len(classes) > (size or len(classes)) or (
-            head and not is_new_task and not size and len(classes) > len(head)
-        ):
-            trained_already = bool(head) and not is_new_task
-            raise _no_class(own, known, f"model.{key}", size, len(classes), trained_already)
+        if room and len(classes) > room:
+            raise _no_class(own, known, f"model.{key}", room, is_head_final)
     for one in inputs:
         one.offer.match_classes(classes)
     return RunClasses(classes, rows)
@@ -64,22 +62,19 @@ def _stored_head(spec: RunSpec, key: str | None) -> Classes:
     stored, architecture = spec.inheritance.stored, spec.model.architecture
     if architecture is None or not stored.settings:
         return stored.classes
-    return (
-        head_classes(stored, stored.settings[key])
-        if key and key == architecture.class_key(stored.settings)
-        else Classes()
-    )
+    if key is None or key != architecture.class_key(stored.settings):
+        return Classes()
+    return stored.head_classes(stored.settings[key])
 
 
 def _warn_of_position(data: Classes, head: Classes) -> None:
     bare, named = (data, head) if data.are_bare else (head, data)
-    fix = (
-        f"write the data's {data.noun}s as the model's"
-        if data.are_bare
-        else "preprocess again with --labels in the model's order"
-        if data.noun == "label"
-        else "paint the masks with the model's ids"
-    )
+    if data.asset != LABELS:
+        fix = "paint the masks as those of the model's training were"
+    elif data.are_bare:
+        fix = "preprocess again with --labels, which names the data's numbers in order"
+    else:
+        fix = "preprocess again with --labels in the model's order"
     log.warning(
         "%s only numbers its classes, so 0, 1 and so on are taken to be %s, as in %s. If they are not, %s.",
         bare.source,
@@ -89,14 +84,15 @@ def _warn_of_position(data: Classes, head: Classes) -> None:
     )
 
 
-def _no_class(data: Classes, known: Classes, key: str, size: int | None, needed: int, trained: bool) -> InputError:
-    if not known:
-        return InputError(f"{key} is {size}, but {data.source} has {needed} {data.noun}s. Set it to that number.")
-    unknown = data.unknown_to(known)
-    if not unknown:  # the model is too small for the classes that it had already
-        return InputError(f"{key} is {size}, but {known.source} has {needed} {data.noun}s. Set it to that number.")
+def _no_class(data: Classes, known: Classes, key: str, size: int, is_head_final: bool) -> InputError:
+    """The error for data whose classes, with those `known` before it, are more than the model has."""
+    needed, unknown = len(known.extended(data)), data.unknown_to(known)
+    if not known or not unknown:
+        return InputError(
+            f"{key} is {size}, but {(known or data).source} has {needed} {data.noun}s. Set it to that number."
+        )
     problem = f"{data.source} has the {data.noun} {unknown[0]!r}, and {known.source} has no such class ({known})."
-    if trained:
+    if is_head_final:
         fix = "To learn it, start a new run from these weights with --load_checkpoint_states model"
         return InputError(f"{problem} Rename it in the data, if it is one of those. {fix}, in another --model_dir.")
     return InputError(f"{problem} Rename it in the data, or to give it a class of its own, set {key} to {needed}.")

@@ -30,5 +30,6 @@ ARCHITECTURE = Architecture(
     class_keys=("num_classes",),
     class_layer=("final_conv.",),
     head_keys=("loss",),
+    input_keys=("normalize_data_method",),
 )
 CONVERSION = Conversion(vendor=Names(TABLE, tidy=VENDOR_SPELLINGS), architecture=ARCHITECTURE)

@@ -1,5 +1,7 @@
 """A head keeps its classes, data is matched to them by name, and the scores are scikit-learn's and SciPy's."""
 
+import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ from modelzoo.common.data.classes import Classes
 from modelzoo.common.pytorch.metrics import CorrelationMetric
 from modelzoo.models import load
 from modelzoo.models.bert.classifier.metrics import ClassScores, LabelSetScores
+from modelzoo.models.bert.convert import CONVERSION
 from modelzoo.models.bert.qa.metrics import best_spans
 from modelzoo.models.bert.token_classifier.metrics import TagF1
 
@@ -167,6 +170,84 @@ def test_folders_with_other_labels_train_as_one(capsys):
     )
 
 
+@pytest.mark.parametrize("device", ["CPU", "CSX"])
+def test_an_imported_head_of_several_labels_is_matched_by_name(device):
+    theirs = save_twin("ForSequenceClassification", labels=MOODS, problem_type="multi_label_classification")
+    sets = [["joy", "fear"], ["fear"], [], ["joy"], ["fear", "joy"], ["joy"]]
+    Path("several.jsonl").write_text(
+        "".join(json.dumps({"text": text, "labels": own}) + "\n" for text, own in zip(TEXTS, sets, strict=True))
+    )
+    main(
+        [
+            "preprocess",
+            "classify",
+            "--input_dir",
+            "several.jsonl",
+            "--output_dir",
+            "several",
+            "--tokenizer",
+            "twin",
+            "--max_seq_length",
+            "16",
+            "--processes",
+            "1",
+        ]
+    )
+    one_each = ["fear", "anger"] * 3
+    logits = their_logits(theirs)
+    for data, own in (
+        ("several", sets),
+        (shards("classify", table(one_each), "single"), [[name] for name in one_each]),
+    ):
+        truth = torch.tensor([[name in labels for name in MOODS] for labels in own])
+        found = command(
+            "bert/classifier", device, *ONE_STEP, train=data, evaluate=data, sets=STILL, folder=f"run_{data}"
+        )
+        assert found["loss"] == pytest.approx(
+            torch.nn.functional.binary_cross_entropy_with_logits(logits, truth.float()).item(), rel=1e-5
+        )
+        assert found["eval/micro_f1"] == pytest.approx(metrics.f1_score(truth, logits > 0, average="micro"))
+
+
+def test_several_labels_to_a_text_from_a_table_to_an_export():
+    save_twin("Model")
+    labels = ["anger,fear", "fear", "joy", "anger"]
+    data = shards(
+        "classify",
+        "text,labels\n" + "".join(f'{text},"{own}"\n' for text, own in zip(TEXTS, labels, strict=False)),
+        "data",
+    )
+    sets = ["optimizer.learning_rate=0.003", "model.dropout_rate=0", "model.task_dropout=0"]
+    assert command("bert/classifier", "--max_steps", "80", train=data, evaluate=data, sets=sets)["eval/accuracy"] == 1
+    new = shards("classify", "text\n" + "\n".join(TEXTS[:4]), "new", "--no_labels")
+    assert [",".join(one["labels"]) for one in command("bert/classifier", "--mode", "predict", evaluate=new)] == labels
+    main(["convert", "run", "out"])
+    assert hf.AutoConfig.from_pretrained("out").problem_type == "multi_label_classification"
+
+
+def test_a_model_learns_to_answer_nothing_and_its_checkpoint_remembers_that():
+    save_twin("Model")
+    context = "mira visits oslo"
+    asked = [
+        {"question": "who", "answers": [{"text": "mira", "answer_start": 0}]},
+        {"question": "the kettle is hot", "answers": []},
+    ]
+    data = shards("qa", json.dumps({"data": [{"paragraphs": [{"context": context, "qas": asked}]}]}), "data")
+    sets = ["optimizer.learning_rate=0.003", "model.dropout_rate=0"]
+    assert command("bert/qa", "--max_steps", "60", train=data, evaluate=data, sets=sets)["eval/exact_match"] == 1
+    bare = [{"question": one["question"]} for one in asked]
+    new = shards(
+        "qa", json.dumps({"data": [{"paragraphs": [{"context": context, "qas": bare}]}]}), "new", "--no_labels"
+    )
+    for sets, answers in (
+        ([], ["mira", ""]),
+        (["model.empty_answer_margin=1000"], None),
+        (["model.allow_empty_answer=false"], None),
+    ):
+        found = [one["answer"] for one in command("bert/qa", "--mode", "predict", evaluate=new, sets=sets)]
+        assert found == answers if answers else all(found)
+
+
 def test_a_mask_colour_is_one_class_in_every_folder():
     for name, colours in (("both", [(0, 0, 255), (255, 0, 0)]), ("red", [None, (255, 0, 0)])):
         picture = np.zeros((32, 32, 3), np.uint8)
@@ -191,6 +272,38 @@ def test_a_row_is_only_ever_kept_for_its_own_name(head, data, most):
     assert all(row is None or head[row] == name for name, row in zip(classes.names, rows, strict=True))
     if set(head) & set(data) - {"O"}:
         assert all(row is not None for name, row in zip(classes.names, rows, strict=True) if name in head)
+
+
+def test_a_unet_sees_its_input_as_it_did_in_training(capsys):
+    trained = command(
+        "unet", "--max_steps", "3", sets=["train_input.normalize_data_method=zero_centered", "model.nonlinearity=tanh"]
+    )
+    assert command("unet", "--mode", "eval", "--checkpoint_path", "run", folder="other")["loss"] == trained["loss"]
+    sets = ["eval_input.normalize_data_method=zero_one"]
+    assert (
+        command("unet", "--mode", "eval", "--checkpoint_path", "run", folder="other", sets=sets)["loss"]
+        != trained["loss"]
+    )
+    assert "was trained with zero_centered" in printed(capsys)
+
+
+def test_a_loaded_model_does_not_depend_on_what_its_data_folder_now_holds():
+    save_twin("Model")
+    command("bert/classifier", "--max_steps", "1", train=shards("classify", table(MOODS), "data"))
+    shutil.rmtree("data")
+    shards("classify", table(MOODS), "data", "--multi_label")
+    assert load("run").problem_type == "single_label_classification"
+
+
+def test_a_fork_that_does_not_declare_its_head_is_told_how_to_order_its_labels(capsys, monkeypatch):
+    monkeypatch.setattr(CONVERSION, "architecture", None)
+    theirs = save_twin("ForSequenceClassification", labels=MOODS)
+    sets = [*STILL, "model.hidden_size=24", "model.num_hidden_layers=1", "model.num_heads=3", "model.filter_size=40"]
+    sets += ["model.max_position_embeddings=34", "model.num_labels=3"]
+    text = table(["joy", "fear"] * 3)
+    message = refusal(capsys, command, "bert/classifier", *ONE_STEP, train=shards("classify", text, "data"), sets=sets)
+    command("bert/classifier", *ONE_STEP, train=shards("classify", text, "again", *message.split()[-2:]), sets=sets)
+    torch.testing.assert_close(load("run").classifier.weight, theirs.classifier.weight)
 
 
 def scored(metric, *columns):

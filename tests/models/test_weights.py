@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers as hf
 from helpers import SHARED, from_hub, needs_shared, tiny, train
+from twins import command
 
 from modelzoo.cli.main import main
 from modelzoo.common.checkpoints.foreign import open_foreign
@@ -138,6 +139,15 @@ def test_vendor_checkpoints(case):
     assert loss.item() == pytest.approx(expected["loss"], abs=1e-4)
     assert sum(weight.numel() for weight in model.parameters()) == expected["num_parameters"]
     assert compute_all_metrics(model) == pytest.approx(expected["metrics"], rel=1e-4)
+
+
+@needs_shared
+@pytest.mark.parametrize("case", ["gpt2/a", "gpt2/c", "bert/a", "t5/a", "fc_mnist/a"])
+def test_a_vendor_checkpoint_gives_a_run_its_architecture(case):
+    name, folder = case.split("/")[0], SHARED / "compat/checkpoints" / case
+    flags = ["--checkpoint_path", str(folder / "checkpoint_8.mdl"), "--compile_only"]
+    report = command(name, *flags, sets=["train_input.data_dir=absent", "eval_input.data_dir=absent"])
+    assert report["parameters"] == json.loads((folder / "expected.json").read_text())["num_parameters"]
 
 
 @needs_shared

@@ -38,7 +38,7 @@ class ClassifierConfig(EncoderConfig):
     @classmethod
     def complete(cls, section: dict[str, Any], params: Params, name: str) -> None:
         super().complete(section, params, name)
-        if section.get("problem_type") is None and data_states("multi_label", cls.data, params):
+        if section.get("problem_type") is None and params.trains and data_states("multi_label", cls.data, params):
             section["problem_type"] = "multi_label_classification"
 
     @property

@@ -82,7 +82,7 @@ class LabelledTexts(Rows[ClassifierData, ClassifierConfig]):
             fix = "Train it with model.num_labels set to 1 or auto, and problem_type to regression."
         elif manifest.get("multi_label") and task != "multi_label_classification":
             problem = f"several labels to a text, and model.problem_type is {task}"
-            fix = "Set that to multi_label_classification."
+            fix = "Train a model with that set to multi_label_classification."
         elif task == "regression" and classes and (len(classes) == 1 or not classes.are_bare):
             problem = f"the classes {classes}, and the model predicts a number"
             fix = "To classify, it needs two classes or more. For numbers, preprocess with --regression."
