@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ class MdlFile:
                 f"this release reads up to {FORMAT_VERSION}. Upgrade modelzoo."
             )
 
-    @property
+    @cached_property
     def assets(self) -> dict[str, str]:
         """Text files that travel with the weights, such as `tokenizer.json`."""
         stored = self.header["state"].get("assets", {"dict": {}})["dict"]

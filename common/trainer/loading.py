@@ -40,6 +40,8 @@ def report_inheritance(spec: RunSpec) -> None:
     is_checked = not (inheritance.continues_folder or spec.config.disable_strict_checkpoint_loading)
     if is_checked and any(f"model.{key}" in inheritance.contradicted for key in schema.fixed_on_resume):
         raise _contradiction(inheritance)
+    if not spec.needs_weights:
+        _warn_of_contradictions(inheritance)
 
 
 def load_into(
@@ -75,9 +77,15 @@ def load_into(
         if inheritance and inheritance.contradicted:
             raise _contradiction(inheritance) from error
         raise InputError(f"{error.problem} {_fix(error, is_resumed, spec.trains)}") from error
-    if inheritance and not inheritance.continues_folder:
-        for key, (own, stored) in inheritance.contradicted.items():
-            log.warning("%s is %s, but %s was trained with %s.", key, _shown(own), source.path, _shown(stored))
+    if inheritance:
+        _warn_of_contradictions(inheritance)
+
+
+def _warn_of_contradictions(inheritance: Inheritance) -> None:
+    if inheritance.continues_folder:  # `changes.py` lists what has changed
+        return
+    for key, (own, stored) in inheritance.contradicted.items():
+        log.warning("%s is %s, but %s was trained with %s.", key, _shown(own), inheritance.stored.path, _shown(stored))
 
 
 def _fix(error: WeightsDiffer, is_resumed: bool, trains: bool) -> str:

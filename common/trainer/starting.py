@@ -128,11 +128,13 @@ def all_starts(config: RunConfig) -> list[Start]:
 
 
 def newest_readable(place: Path) -> Checkpoint | None:
-    """The checkpoint, or a folder's newest, by its header alone. Damage is reported when the start is chosen."""
+    """The checkpoint, or a folder's newest, by its header and assets alone. Damage is reported when the start is chosen."""
     for path in reversed(checkpoints_in(place) or [place]):
         with suppress(InputError):
             if is_ours(path):
-                return Checkpoint(path)
+                checkpoint = Checkpoint(path)
+                _ = checkpoint.assets  # raises if they are damaged
+                return checkpoint
     return None
 
 

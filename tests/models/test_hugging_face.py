@@ -144,6 +144,16 @@ def test_the_same_command_resumes_and_later_commands_need_no_sizes(capsys):
     assert command("gpt2", "--mode", "eval", evaluate=data)["step"] == 4
 
 
+def test_a_checkpoint_whose_tokenizer_is_damaged_is_passed_over(capsys):
+    save_writer("gpt2")
+    data = shards("lm", TEXT, "data")
+    command("gpt2", "--checkpoint_path", "twin", "--max_steps", "2", train=data, sets=["runconfig.checkpoint_steps=1"])
+    newest = Path("run/checkpoint_2.mdl")
+    newest.write_bytes(newest.read_bytes().replace(b"kettle", b"cattle"))
+    assert command("gpt2", "--max_steps", "3", train=data)["step"] == 3
+    assert "Using the last good checkpoint, checkpoint_1.mdl" in printed(capsys)
+
+
 def test_compiling_takes_the_architecture_too_if_it_is_there(capsys):
     theirs = save_writer("gpt2")
     data = shards("lm", TEXT, "data")
