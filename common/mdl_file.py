@@ -9,6 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from modelzoo.errors import InputError
+from modelzoo.os_errors import check_readable
 
 FORMAT_VERSION = 1
 
@@ -33,7 +34,7 @@ class MdlFile:
         if not self.path.is_file():
             raise InputError(f"There is no checkpoint {path}. Check the path.")
         try:
-            with safe_open(self.path, "numpy") as file:
+            with self._open("numpy") as file:
                 metadata = file.metadata() or {}
         except SafetensorError as error:
             raise DamagedCheckpoint(self.path, "it is truncated, or its header cannot be read") from error
@@ -59,11 +60,15 @@ class MdlFile:
             texts[file_name] = array.tobytes().decode()
         return texts
 
+    def _open(self, framework: str) -> Any:
+        check_readable(self.path)
+        return safe_open(self.path, framework)
+
     def _read(self, name: str, framework: str) -> tuple[str, Any]:
         """A tensor's stored dtype, and its value as that framework's array."""
         try:
             # Opened for each tensor, since the library maps the file and the pages would add up in memory.
-            with safe_open(self.path, framework) as file:
+            with self._open(framework) as file:
                 return file.get_slice(name).get_dtype(), file.get_tensor(name)
         except SafetensorError as error:
             raise DamagedCheckpoint(self.path, f"{name} cannot be read") from error

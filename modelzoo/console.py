@@ -1,6 +1,5 @@
 """What commands print: log lines, progress, and errors with their exit status."""
 
-import errno
 import io
 import logging
 import os
@@ -8,8 +7,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NoReturn
 
 from modelzoo.errors import ModelZooError
+from modelzoo.memory import explain_too_large
+from modelzoo.os_errors import explain_os_error
 
 log = logging.getLogger("modelzoo")
 
@@ -81,25 +83,30 @@ def progress(title: str, total: int | None, done: int = 0, *, lines: bool = Fals
 
 @contextmanager
 def command() -> Iterator[None]:
-    """Wrap an entry point: our errors become a message and an exit status; any other keeps its traceback."""
+    """Wrap an entry point: our errors and the machine's become a message and an exit status; others keep a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # users' text is printed, and the locale may be ASCII
     try:
         yield
     except ModelZooError as error:
-        if _console.level <= logging.DEBUG:
-            sys.excepthook(type(error), error, error.__traceback__)
-        else:
-            print(f"Error: {error}", file=sys.stderr)
-        raise SystemExit(error.exit_status) from None
+        _exit_with(error)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         raise SystemExit(130) from None
     except BrokenPipeError:  # the reader of our output, such as `head`, has left
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(1) from None
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    except Exception as error:
+        explained = explain_os_error(error) or explain_too_large(error)
+        if explained is None:
             raise
-        print(f"Error: {error.strerror}. Free some disk space; the same command then carries on.", file=sys.stderr)
-        raise SystemExit(1) from None
+        explained.__cause__ = error
+        _exit_with(explained)
+
+
+def _exit_with(error: ModelZooError) -> NoReturn:
+    if _console.level <= logging.DEBUG:
+        sys.excepthook(type(error), error, error.__traceback__)
+    else:
+        print(f"Error: {error}", file=sys.stderr)
+    raise SystemExit(error.exit_status) from None

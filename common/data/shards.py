@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import resource
 import zlib
 from bisect import bisect_right
 from collections import OrderedDict
@@ -9,6 +10,7 @@ from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import h5py
 import numpy as np
@@ -21,9 +23,11 @@ from modelzoo.common.data.manifest import (
     read_assets,
     read_manifest,
 )
-from modelzoo.errors import InputError, MissingData
+from modelzoo.errors import InputError, MissingData, ModelZooError
+from modelzoo.os_errors import raise_if_unreadable
 
-MAX_OPEN_FILES = 128
+MAX_OPEN_FILES = 128  # for each folder
+DESCRIPTORS_PER_FILE = 2  # the map's and HDF5's
 READS_BETWEEN_RELEASES = 256  # mapped pages count as a process's memory until it lets them go
 
 
@@ -56,6 +60,7 @@ class _Shard:
             except InputError:
                 raise
             except (OSError, ValueError) as error:
+                raise_if_unreadable(self.path, error)
                 raise damaged(self.path, "it is not a whole HDF5 file") from error
         return self._file
 
@@ -93,8 +98,23 @@ class _Shard:
             if offset is not None and self._checksums is not None:
                 self.check(offset + start * array.strides[0], offset + end * array.strides[0])
             return array[start:end]
+        except ModelZooError:
+            raise
         except (OSError, KeyError, TypeError, RuntimeError) as error:
+            raise_if_unreadable(self.path, error)
             raise damaged(self.path, f"its dataset {name!r} cannot be read") from error
+
+
+_folders_in_use: "WeakSet[Shards]" = WeakSet()
+
+
+def _most_open_files() -> int:
+    """One folder's share. All together take half of `ulimit -n`, which leaves the rest for loaders and checkpoints."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit == resource.RLIM_INFINITY:
+        return MAX_OPEN_FILES
+    share = limit // 2 // DESCRIPTORS_PER_FILE // len(_folders_in_use)
+    return max(1, min(share, MAX_OPEN_FILES))
 
 
 class Shards:
@@ -113,6 +133,7 @@ class Shards:
             raise MissingData(f"{self.folder} holds no shards (*.h5). Make them with `modelzoo preprocess`.")
         self._open: OrderedDict[int, None] = OrderedDict()
         self._pid, self._reads = os.getpid(), 0
+        _folders_in_use.add(self)
 
         layouts = [self._layout(shard) for shard in (self._shards[:1] if self.is_ours else self._shards)]
         self.columns: dict[str, tuple[tuple[int, ...], np.dtype]] = layouts[0][1]  # without the first axis
@@ -162,10 +183,11 @@ class Shards:
             self._pid = os.getpid()
             while self._open:
                 self._shards[self._open.popitem()[0]].close()
-        self._open[index] = None
+        if index not in self._open:
+            while len(self._open) >= _most_open_files():
+                self._shards[self._open.popitem(last=False)[0]].close()
+            self._open[index] = None
         self._open.move_to_end(index)
-        if len(self._open) > MAX_OPEN_FILES:
-            self._shards[self._open.popitem(last=False)[0]].close()
         self._reads += 1
         if self._reads % READS_BETWEEN_RELEASES == 0:
             for other in self._open:
@@ -202,6 +224,7 @@ class Shards:
             group = shard.open()[f"example_{row}"]
             return dict(group.attrs) | {name: item[()] for name, item in group.items()}
         except (OSError, KeyError) as error:
+            raise_if_unreadable(shard.path, error)
             raise damaged(shard.path, f"its example_{row} cannot be read") from error
 
     def verify(self) -> None:

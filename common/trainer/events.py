@@ -17,9 +17,14 @@ class EventFile:
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
+        is_first = not any(folder.glob("events.out.tfevents.*"))
         self._file = (folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}").open("wb")
         self._records = RecordWriter(self._file)
         self._write(file_version="brain.Event:2")
+        if (
+            is_first
+        ):  # TensorBoard's Python reader takes the first START as the run's own, and only later ones as resumes
+            self.discard_from(0)
 
     def _write(self, **fields: Any) -> None:
         self._records.write(Event(wall_time=time.time(), **fields).SerializeToString())

@@ -32,7 +32,7 @@ def write_checkpoint(
             file.write(path, tensors, description, read)
         except OSError as error:
             raise RunError(
-                f"Cannot write {path}: {error.strerror}. Earlier checkpoints are intact; make room, and the same "
+                f"Cannot write to {path}: {error.strerror}. Earlier checkpoints are intact; mend that, and the same "
                 "command carries on from the last."
             ) from error
     else:

@@ -29,6 +29,15 @@ def overview() -> str:
     return "\n".join([*lines, "", "example:", "  modelzoo run fc_mnist"])
 
 
+def _run(command: str, argv: Sequence[str]) -> None:
+    try:
+        importlib.import_module(COMMANDS[command][0]).main(argv)
+    except (FileExistsError, NotADirectoryError) as error:
+        raise InputError(
+            f"Cannot write to {error.filename}: a file stands where a folder is needed. Choose another name."
+        ) from error
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     argv = list(sys.argv[1:] if argv is None else argv)
     with console.command():
@@ -37,6 +46,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif argv[0] == "--version":
             print(__version__)
         elif argv[0] in COMMANDS:
-            importlib.import_module(COMMANDS[argv[0]][0]).main(argv[1:])
+            _run(argv[0], argv[1:])
         else:
             raise InputError(f"There is no command {argv[0]!r}. {suggest(argv[0], COMMANDS)}")

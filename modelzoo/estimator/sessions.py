@@ -16,6 +16,7 @@ from modelzoo.errors import InputError, RunError
 from modelzoo.estimator.building import Built
 from modelzoo.estimator.config import CSRunConfig
 from modelzoo.estimator.framework import tf, v1
+from modelzoo.os_errors import check_readable
 
 CHECKPOINT_SECONDS = 600  # where the config names no interval
 
@@ -50,6 +51,8 @@ def _scaffold(built: Built, config: CSRunConfig) -> Any:
 
 def _check_shapes(checkpoint: str) -> None:
     """TensorFlow restores a variable from a tensor of any shape."""
+    for part in Path(checkpoint).parent.glob(f"{Path(checkpoint).name}.*"):
+        check_readable(part)
     try:
         stored = dict(tf.train.list_variables(checkpoint))
     except (tf.errors.OpError, ValueError, RuntimeError) as error:
