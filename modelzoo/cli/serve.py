@@ -28,11 +28,16 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--port", type=whole_number, default=9000, help="the default is 9000; 0 takes a free one")
     parser.add_argument("--system", default="cs2", metavar="NAME", help="cs1, cs2 (the default), cs3 or a YAML file")
     parser.add_argument("--weight_store", type=Path, metavar="DIR", help="keep weights and optimizer state on disk")
+    parser.add_argument(
+        "--job_memory_gb", type=float, metavar="GB", help="the memory that a job may use; by default 90%% of all"
+    )
     parser.add_argument("--tls_cert", type=Path, metavar="FILE", help="a PEM certificate, to use TLS")
     parser.add_argument("--tls_key", type=Path, metavar="FILE", help="its private key")
     args = parser.parse_args(argv)
     if not 0 <= args.port < 1 << 16:
         raise InputError(f"--port must be from 0 to 65535, not {args.port}.")
+    if args.job_memory_gb is not None and not 0.1 <= args.job_memory_gb <= 1e6:
+        raise InputError(f"--job_memory_gb must be from 0.1 to 1,000,000, not {args.job_memory_gb:g}.")
     files = (args.tls_key, args.tls_cert)
     if any(files) and not all(file and file.is_file() for file in files):
         raise InputError("TLS needs both --tls_cert and --tls_key, and each must be a file.")
@@ -42,11 +47,7 @@ def main(argv: Sequence[str]) -> None:
     from modelzoo.device import open_device
     from modelzoo.device.emulator.remote.server import Server, torch_optimizers
     from modelzoo.device.emulator.remote.wire import TOKEN_VARIABLE
-    from modelzoo.device.kernels import fast_products
-    from modelzoo.process import keep_freed_memory
 
-    if not args.weight_store:
-        keep_freed_memory()
     system, device = (
         read_system(args.system),
         open_device("CPU" if args.weight_store and not args.target_device else args.target_device),
@@ -54,12 +55,14 @@ def main(argv: Sequence[str]) -> None:
     if args.weight_store and device.name != "CPU":
         raise InputError("--weight_store works on the CPU only. Leave one out.")
     optimizers = [*OPTIMIZERS.values(), *torch_optimizers()]
-    server = Server(system, optimizers, device.host, os.environ.get(TOKEN_VARIABLE), args.weight_store)
+    job_memory_bytes = args.job_memory_gb and int(args.job_memory_gb * 1e9)
+    server = Server(
+        system, optimizers, device.host, os.environ.get(TOKEN_VARIABLE), args.weight_store, job_memory_bytes
+    )
     tls = (args.tls_key.read_bytes(), args.tls_cert.read_bytes()) if any(files) else None
-    with fast_products():
-        port = server.start(args.host, args.port, tls)
+    port = server.start(args.host, args.port, tls)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
         log.info("An emulated %s on the %s, listening on %s:%d", system.name, device.name, args.host, port)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with suppress(KeyboardInterrupt):
-            server.wait()
-        server.stop()
+        server.wait()
+    server.stop()

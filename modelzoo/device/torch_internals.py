@@ -63,6 +63,8 @@ __all__ = [
     "tree_unflatten",
 ]
 
+META_KERNEL_IMPORTS = ("torch._dynamo",)  # the first op on the meta device imports these, which takes seconds
+
 Hook = Callable[..., Any]
 
 
@@ -117,6 +119,10 @@ def fan_in_and_fan_out(weight: Tensor) -> tuple[int, int]:
 
 
 _MODULE_TABLES = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
 
 
 def unsaved_attributes(module: nn.Module) -> dict[str, Any]:

@@ -130,7 +130,9 @@ def test_a_second_job_waits_and_a_vanished_client_frees_the_device(address, caps
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_dead_server_is_a_clear_error_and_the_run_resumes(how, address):
+def test_a_dead_server_is_a_clear_error_and_the_run_resumes(how, address, monkeypatch):
+    monkeypatch.setattr(wire, "GRACE_SECONDS", 3)
+
     class Killer(Callback):
         def on_step_end(self, trainer, loss):
             if trainer.step == 5:

@@ -1,5 +1,6 @@
 """Each private name of torch that we use still does what we use it for. A new torch should fail here first."""
 
+import importlib.util
 import logging
 
 import pytest
@@ -34,6 +35,14 @@ def test_unsaved_attributes():
     attributes = internals.unsaved_attributes(module)
     assert attributes.pop("mask") is mask
     assert attributes.keys() == {"num_features", "eps", "momentum", "affine", "track_running_stats"}
+
+
+def test_argument_names():
+    assert internals.argument_names(torch.ops.aten.ones.default) == ["size", "dtype", "layout", "device", "pin_memory"]
+
+
+def test_meta_kernel_imports():
+    assert all(map(importlib.util.find_spec, internals.META_KERNEL_IMPORTS))
 
 
 def test_fans():

@@ -11,8 +11,8 @@ from modelzoo.device.emulator.compiler.costs import live_bytes, memory_blocks
 from modelzoo.device.emulator.graph import BYTES, Graph, Value
 from modelzoo.device.emulator.ops import kind_of
 from modelzoo.device.emulator.remote.wire import Refused
-from modelzoo.device.emulator.runtime.executor import Executor
-from modelzoo.device.torch_internals import tree_leaves
+from modelzoo.device.emulator.runtime.executor import Executor, resolve
+from modelzoo.device.torch_internals import argument_names, tree_leaves
 
 MAX_NODES = 200_000  # a 175B GPT-3 has a twentieth of it
 
@@ -33,7 +33,8 @@ def admit(text: str, pipelined: bool, memory_bytes: int) -> Graph:
     needed = live_bytes(len(graph.nodes), list(blocks.values()))[0].max()
     if needed > memory_bytes:
         raise Refused(
-            f"The step needs {needed:,.0f} bytes of the server's memory, which has {memory_bytes:,}. Set micro_batch_size."
+            f"The step needs {needed:,.0f} bytes of memory, and the server allows a job {memory_bytes:,}. "
+            "Set train_input.micro_batch_size."
         )
     _check_shapes(graph)
     return graph
@@ -51,7 +52,8 @@ class _ShapeChecker:
         self.graph = graph
 
     def call(self, index: int, op: Callable[..., object], args: list[object], kwargs: dict[str, object]) -> object:
-        result, node = op(*args, **kwargs), self.graph.nodes[index]
+        node = self.graph.nodes[index]
+        result = _call_on_meta(node.op, args, kwargs)
         for tensor, output in zip(tree_leaves(result), node.outputs, strict=True):
             # BatchNorm keeps other statistics on the meta device than on a CPU.
             if (
@@ -61,6 +63,24 @@ class _ShapeChecker:
             ):
                 raise Refused(f"{node.op} makes a larger result than the graph declares.")
         return result
+
+
+def _call_on_meta(name: str, args: list[object], kwargs: dict[str, object]) -> object:
+    """An op that takes a device is given the meta device, whether the graph names none or another.
+
+    Any other op runs where its tensors are, so it must have one.
+    """
+    op = resolve(name)
+    parameters = argument_names(op)
+    if "device" in parameters:
+        position = parameters.index("device")
+        if position < len(args):
+            args = [*args[:position], "meta", *args[position + 1 :]]
+        else:
+            kwargs = kwargs | {"device": "meta"}
+    elif not any(isinstance(leaf, Tensor) for leaf in tree_leaves((args, kwargs))):
+        raise Refused(f"The graph gives {name} no tensor.")
+    return op(*args, **kwargs)
 
 
 def _check_shapes(graph: Graph) -> None:

@@ -28,7 +28,8 @@ def connect(address: str, asked: System | None) -> Connection:
     if asked and asked != connection.system:
         connection.close()
         raise InputError(
-            f"The run asks for {asked.name}, but {connection.address} is a {connection.system.name}. Leave out --system."
+            f"The run asks for {asked.name}, but {connection.address} is a {connection.system.name}. "
+            "Leave out --system, and `system` in the params."
         )
     return connection
 

@@ -37,9 +37,9 @@ class Connection:
         with wire.loading_grpc() as self.grpc:
             if authority:
                 credentials = self.grpc.ssl_channel_credentials(Path(authority).read_bytes())
-                self._channel = self.grpc.secure_channel(target, credentials, wire.OPTIONS)
+                self._channel = self.grpc.secure_channel(target, credentials, wire.grpc_options())
             else:
-                self._channel = self.grpc.insecure_channel(target, wire.OPTIONS)
+                self._channel = self.grpc.insecure_channel(target, wire.grpc_options())
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         token = os.environ.get(wire.TOKEN_VARIABLE)
         call = self._channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")
@@ -85,6 +85,8 @@ class Connection:
         return answer
 
     def _lost(self, error: Exception | None) -> RunError:
+        if isinstance(error, self.grpc.Call) and error.code() == self.grpc.StatusCode.ABORTED:
+            return RunError(f"The job died on the device at {self.address}, which still runs. {error.details()}")
         if self._greeted:
             return RunError(
                 f"The connection to the device at {self.address} was lost. Once `modelzoo serve` runs there again, the "

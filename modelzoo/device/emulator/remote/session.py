@@ -1,7 +1,6 @@
 """One client's turn on the server: its graphs, tensors and optimizer, and the requests that it may make."""
 
 import inspect
-import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -20,6 +19,7 @@ from modelzoo.device.store import Store, same_layout
 from modelzoo.device.torch_internals import tree_leaves, tree_map_only
 from modelzoo.device.transforms import State, TransformChain, make_transform
 from modelzoo.device.updater import StoreUpdater
+from modelzoo.memory import usable_memory
 
 MAX_GRAPHS = 64
 REQUESTS = (
@@ -40,6 +40,7 @@ class ClientSession:
         mixed_dtype: str | None,
         level: int,
         pipelined: bool,
+        memory_bytes: int | None = None,
     ) -> None:
         if mixed_dtype not in (None, *FORMATS) or level not in (0, 1, 2):
             raise Refused("The job asks for an unknown format or precision_opt_level.")
@@ -47,6 +48,7 @@ class ClientSession:
         self.store = store
         self.device = device
         self.pipelined = pipelined
+        self.memory_bytes = memory_bytes or usable_memory()
         self.engine = LocalEngine(mixed_dtype, level, store, device)
         self.graphs: dict[int, Graph] = {}
         self.tensors: dict[str, Tensor] = {}
@@ -67,10 +69,7 @@ class ClientSession:
     def load(self, graph: str) -> Message:
         if len(self.graphs) >= MAX_GRAPHS:
             raise Refused(f"A job may load {MAX_GRAPHS} graphs at most.")
-        if self.device.type == "cuda":
-            memory = torch.cuda.mem_get_info(self.device)[1]
-        else:
-            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        memory = torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else self.memory_bytes
         admitted = admit(graph, self.pipelined, memory)
         handle = self.engine.load(admitted)
         self.graphs[handle] = admitted
