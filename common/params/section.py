@@ -1,14 +1,17 @@
 """Typed sections: declare a model's or loader's keys once, and every mistake in them is refused with its line."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails
 
+from modelzoo.common.params import vendor_keys
+from modelzoo.common.params.legacy_dialect import DATA_SECTIONS
+from modelzoo.common.params.limits import LIMITS
 from modelzoo.common.params.load import as_params
 from modelzoo.common.params.problems import KeyPath, Problems
-from modelzoo.common.params.view import Params, Tracked, own_keys, plain
+from modelzoo.common.params.view import HARNESS_KEYS, Params, Tracked, own_keys, plain
 from modelzoo.errors import ArgumentError, nearest, suggest
 
 Positive = Annotated[int, Field(gt=0, lt=2**63)]
@@ -76,6 +79,14 @@ class Section(BaseModel):
             raise ValueError(f"this is not a switch, so it cannot be {str(value).lower()}.")
         return value
 
+    @field_validator("*")
+    @classmethod
+    def _within_limit(cls, value: Any, info: ValidationInfo) -> Any:
+        limit = LIMITS.get(str(info.field_name))
+        if limit and isinstance(value, int) and value > limit:
+            raise ValueError(f"expected at most {limit:,}, got {value:,}.")
+        return value
+
     @classmethod
     def complete(cls, section: dict[str, Any], params: Params, name: str) -> None:
         """Fill in keys of `section` that follow from other sections or from the data. The result is saved."""
@@ -135,7 +146,7 @@ class Section(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            _report(error, list(cls.model_fields), path, problems)
+            _report(error, cls, path, problems)
             return None
 
     @classmethod
@@ -160,32 +171,76 @@ def reads(schema: type[Section]) -> Callable[[Function], Function]:
     return mark
 
 
-def _report(error: ValidationError, keys: list[str], path: KeyPath, problems: Problems) -> None:
+def _report(error: ValidationError, schema: type[Section], path: KeyPath, problems: Problems) -> None:
     """Turn pydantic's findings into one problem for each key."""
     details = error.errors()
-    unknown = [str(item["loc"][0]) for item in details if item["type"] == "extra_forbidden"]
-    misspelt = {nearest(key, keys) for key in unknown}
+    hints = {
+        item["loc"]: _unknown_key(str(item["loc"][-1]), _keys_at(schema, item["loc"][:-1]), (*path, *item["loc"][:-1]))
+        for item in details
+        if item["type"] == "extra_forbidden"
+    }
     wrong_values: dict[str, list[ErrorDetails]] = {}  # a union fails once for each alternative
     for item in details:
-        cause = item.get("ctx", {}).get("error")
+        cause, location = item.get("ctx", {}).get("error"), item["loc"]
         blamed = cause.key if isinstance(cause, Invalid) else ""
-        key = str(item["loc"][0]) if item["loc"] else blamed
+        key = str(location[0]) if location else blamed
         where = (*path, key) if key else path
         if item["type"] == "extra_forbidden":
-            can_suggest = nearest(key, keys) or len(keys) <= MOST_KEYS_LISTED
-            hint = suggest(key, keys) if can_suggest else "Remove it, or see docs/params.md."
-            problems.error_at(where, f"unknown key. {hint}")
-        elif item["type"] == "missing" and len(item["loc"]) == 1:
-            if key not in misspelt:
-                problems.error_at(where, "this key is required. Add it.")
+            problems.error_at((*path, *location), hints[location])
+        elif item["type"] == "missing" and isinstance(location[-1], str):
+            if not any(f"'{location[-1]}'" in hint for hint in hints.values()):  # then renaming mends both
+                problems.error_at((*path, *location), "this key is required. Add it.")
         elif item["type"] == "value_error":
             problems.error_at(where, cause.problem if isinstance(cause, ArgumentError) else str(cause))
+        elif off := _only_setting(schema, key):
+            problems.error_at(where, f"this is not supported. To run without its effect, set it to {off}.")
         else:
             wrong_values.setdefault(key, []).append(item)
     for key, items in wrong_values.items():
         expected = " or ".join(dict.fromkeys(map(_expectation, items)))
         got = "nothing" if items[0]["input"] is None else repr(items[0]["input"])[:80]
         problems.error_at((*path, key), f"expected {expected}, got {got}.")
+
+
+def _unknown_key(key: str, keys: list[str], path: KeyPath) -> str:
+    """A key that is valid upstream, or in another section, is no typo, however like one of `keys` it looks."""
+    section = "train_input" if path[0] in DATA_SECTIONS else str(path[0])
+    if len(path) == 1:
+        keys = [*keys, *HARNESS_KEYS.get(section, ())]
+    elif path[1] in ("learning_rate", "tagged_schedulers"):
+        section = "schedule"
+    else:
+        section = ""
+    if refusal := vendor_keys.unsupported(key, section, keys):
+        return refusal
+    if section in vendor_keys.KEYS and (home := vendor_keys.home_of(key)):
+        return f"this key is not supported in this place. It belongs under `{home}`."
+    can_suggest = nearest(key, keys) or len(keys) <= MOST_KEYS_LISTED
+    return "unknown key. " + (suggest(key, keys) if can_suggest else "Remove it, or see docs/params.md.")
+
+
+def _keys_at(schema: type[BaseModel], location: KeyPath) -> list[str]:
+    """The keys of the section, or of one that is nested in it, such as an entry of a list."""
+    for name in location:
+        if name in schema.model_fields:
+            schema = _nested_schema(schema.model_fields[str(name)].annotation) or schema
+    return list(schema.model_fields)
+
+
+def _nested_schema(annotation: Any) -> type[BaseModel] | None:
+    if not get_args(annotation):
+        return annotation if isinstance(annotation, type) and issubclass(annotation, BaseModel) else None
+    return next(filter(None, map(_nested_schema, get_args(annotation))), None)
+
+
+def _only_setting(schema: type[Section], key: str) -> str | None:
+    """A key is declared as `None` or `Literal[False]` when a file may have it, but only switched off."""
+    if key not in schema.model_fields:
+        return None
+    annotation = schema.model_fields[key].annotation
+    if annotation in (None, type(None)):
+        return "null"
+    return "false" if annotation == Literal[False] else None
 
 
 def _expectation(item: ErrorDetails) -> str:

@@ -1,7 +1,10 @@
 """The Trainer dialect, and the porting guide's looser form of it, translated to the short paths."""
 
+from collections.abc import Collection
 from typing import Any
 
+from modelzoo.common.params import vendor_keys
+from modelzoo.common.params.legacy_dialect import NO_EFFECT
 from modelzoo.common.params.problems import Key, Problems, origin_of, written
 from modelzoo.errors import nearest, suggest
 
@@ -52,6 +55,38 @@ _ONLY_REPORT = (
 )
 
 
+# Where this dialect has what the legacy one has at the top level.
+_LEGACY_SECTIONS = {
+    "train_input": "trainer.fit.train_dataloader",
+    "eval_input": "trainer.fit.val_dataloader",
+    "predict_input": "trainer.predict.dataloader",
+} | {name: f"trainer.init.{name}" for name in ("model", "optimizer", "sparsity")}
+
+
+def _advice(key: str, choices: Collection[str]) -> str:
+    """For a key that is not among `choices`. One that is valid somewhere else is no typo."""
+    if place := _place_of(key):
+        return f"It belongs at `{place}`."
+    if key in NO_EFFECT["runconfig"].split() or key in ("wandb", "csconfig"):
+        return "That Cerebras Model Zoo key is not supported there. It would have no effect, so leave it out."
+    if home := vendor_keys.home_of(key):
+        place = "trainer.init.optimizer.NAME" if home == "optimizer" else _LEGACY_SECTIONS.get(home, home)
+        return f"It belongs at `{place}.{key}`."
+    return suggest(key, choices)
+
+
+def _place_of(key: str) -> str | None:
+    """Where this dialect has a key, which may be given by its legacy name."""
+    if key in ("steps", "enabled"):  # these say nothing outside their own part
+        return None
+    places = {f"trainer.init.{name}": path for name, path in INIT_VALUES.items()}
+    places |= {f"trainer.init.{part}.{name}": path for part, keys in INIT_PARTS.items() for name, path in keys.items()}
+    for place, path in places.items():
+        if key in (place.rpartition(".")[2], path.rpartition(".")[2]):
+            return place
+    return f"trainer.init.{key}" if key in (*INIT_PARTS, "schedulers", "callbacks") else _LEGACY_SECTIONS.get(key)
+
+
 def translate(data: dict[str, Any], mode: str | None, problems: Problems) -> dict[str, Any]:
     return _Translation(problems).run(data, mode)
 
@@ -69,14 +104,8 @@ class _Translation:
             )
         return value if isinstance(value, dict) else {}
 
-    def unknown(self, key: str, where: str, choices: Any) -> None:
-        homes = [part for part, keys in INIT_PARTS.items() if key in keys]
-        hint = (
-            f"It belongs under `{homes[0]}`."
-            if homes and not nearest(str(key), choices)
-            else suggest(str(key), choices)
-        )
-        self.problems.error(key, f"`{where}` has no key `{key}`. {hint}")
+    def unknown(self, key: str, where: str, choices: Collection[str]) -> None:
+        self.problems.error(key, f"`{where}` has no key `{key}`. {_advice(str(key), choices)}")
 
     def put(self, path: str, key: str, value: Any) -> None:
         section, name = path.split(".")
@@ -195,7 +224,12 @@ class _Translation:
         return schedule
 
     def schedulers(self, key: str, value: Any) -> None:
-        schedules = [self.schedule(*entry) for entry in self.named(key, value)]
+        schedules = []
+        for name, arguments in self.named(key, value):
+            if refusal := vendor_keys.unsupported_schedule(str(name)):
+                self.problems.error(name, refusal)
+            else:
+                schedules.append(self.schedule(name, arguments))
         general = [schedule for schedule in schedules if not schedule.get("param_group_tags")]
         if len(general) > 1 or (general and len(schedules) > 1):
             message = "Several `schedulers` run side by side, so each needs its own `param_group_tags`."

@@ -44,6 +44,21 @@ class _Composer(yaml.BaseLoader):
         super().fetch_flow_collection_start(token_class)
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        """PyYAML quotes only what YAML 1.1 would misread. Quote also what we would, such as `1e-4` and `none`."""
+        is_plain = _typed(text) is text and text.isascii()
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else "'")
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def dump(data: Any) -> str:
+    """YAML that `parse`, and any other reader, reads back as `data`."""
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
 def read_file(path: Path, problems: Problems) -> dict[str, Any]:
     if not path.exists() or path.is_dir():
         raise InputError(f"There is no params file {path.absolute()}. Check the path.")
@@ -73,6 +88,18 @@ def parse(text: str, name: str, problems: Problems, *, numbered: bool = True) ->
     if len(roots) > 1:
         raise InputError(f"{reader.where(roots[1].start_mark.line)}: a second document starts here. Remove the `---`.")
     return reader.value(roots[0], 0) if roots else None
+
+
+def _typed(text: str) -> Any:
+    """What an unquoted scalar stands for."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _FLOAT.fullmatch(text):
+        number = float(text)
+        return int(number) if "." not in text and number.is_integer() and abs(number) < 2**53 else number
+    return float(text.replace(".", "")) if text.lower().lstrip("+-") in (".inf", ".nan") else text
 
 
 class _Reader:
@@ -131,14 +158,7 @@ class _Reader:
             raise self.refuse(node, f"{text} has curly quotes, which YAML keeps as text. Type straight quotes.")
         if _INVISIBLE.match(text) or _INVISIBLE.match(text[-1:]):
             raise self.refuse(node, "a no-break or invisible space is used here. Type ordinary spaces.")
-        if text.lower() in _WORDS:
-            return _WORDS[text.lower()]
-        if _INTEGER.fullmatch(text):
-            return int(text)
-        if _FLOAT.fullmatch(text):
-            number = float(text)
-            return int(number) if "." not in text and number.is_integer() and abs(number) < 2**53 else number
-        return float(text.replace(".", "")) if text.lower().lstrip("+-") in (".inf", ".nan") else text
+        return _typed(text)
 
     def mapping(self, node: yaml.MappingNode, depth: int) -> dict[Any, Any]:
         own: dict[Any, Any] = {}

@@ -31,10 +31,8 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _describe_weights(name: str, listing: bool) -> Iterator[str]:
-    import yaml
-
     from modelzoo.common.checkpoints import Checkpoint
-    from modelzoo.common.params import load_params
+    from modelzoo.common.params import load_params, yaml_file
     from modelzoo.models.loading import open_source
 
     source = open_source(name)
@@ -52,7 +50,7 @@ def _describe_weights(name: str, listing: bool) -> Iterator[str]:
             f"a Cerebras Model Zoo checkpoint at step {source.step}" if vendor else "a Hugging Face model"
         )
         yield f"  {len(source.shapes)} tensors of {sum(map(math.prod, source.shapes.values())):,} values, copies included"
-    yield from (f"  {line}" for line in yaml.safe_dump({"model": settings}, sort_keys=False).splitlines())
+    yield from (f"  {line}" for line in yaml_file.dump({"model": settings}).splitlines())
     if listing:
         yield from (f"  {weight} {list(shape)}" for weight, shape in source.shapes.items())
     if isinstance(source, Checkpoint):

@@ -19,8 +19,10 @@ from modelzoo.device.ranks import Ranks
 from modelzoo.device.torch_internals import tree_map_only
 from modelzoo.device.transforms import TransformChain
 from modelzoo.device.updater import Updater
+from modelzoo.device.weight_limit import weights_in_memory
 from modelzoo.device.weights import Weights
 from modelzoo.errors import RunError
+from modelzoo.memory import is_out_of_memory
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,9 @@ class Device(ABC):
 
     def build(self, make_model: Callable[[], nn.Module]) -> nn.Module:
         """Make the model, with its weights where this device keeps them."""
-        return self.adopt(make_model().to(self.host))
+        with weights_in_memory():
+            model = make_model()
+        return self.adopt(model.to(self.host))
 
     def adopt(self, model: nn.Module) -> nn.Module:
         """Take the model as it is, such as one without weights that is only to be compiled."""
@@ -171,7 +175,12 @@ class Device(ABC):
 
     def explain(self, error: RuntimeError) -> RunError | None:
         """A clear error for a failure of the device itself."""
-        return None
+        if not isinstance(error, torch.OutOfMemoryError) and not is_out_of_memory(error):
+            return None
+        return RunError(
+            f"The {self.name} ran out of memory. Set micro_batch_size in train_input and eval_input, which keeps the "
+            "result. If one sample is too much, lower the sequence length or the sizes in `model`."
+        )
 
     def random_state(self) -> Tensor | None:
         """The state of the device's own generator, if it has one apart from the host's."""

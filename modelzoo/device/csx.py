@@ -106,7 +106,7 @@ class Emulator(Device):
         self._has_run = False
 
     def build(self, make_model: Callable[[], nn.Module]) -> nn.Module:
-        with self.store.placing():
+        with self.store.within_capacity(), self.store.placing():
             model = make_model().to(self.host)
         for weight in model.parameters():
             weight.data = self.store.keep(weight.data)

@@ -16,7 +16,7 @@ from modelzoo.device.options import DeviceOptions
 from modelzoo.device.torch_internals import has_fast_bfloat16, module_hooks
 from modelzoo.device.transforms import TransformChain
 from modelzoo.device.updater import LocalUpdater, Updater
-from modelzoo.errors import InputError, RunError
+from modelzoo.errors import InputError
 
 
 class Eager(Device):
@@ -70,11 +70,6 @@ class Eager(Device):
         self.mixed_dtype = wanted if wanted in available else available[0]
         if self.mixed_dtype != wanted:
             log.info("The %s has no %s, so mixed precision uses %s.", self.name, wanted, self.mixed_dtype)
-
-    def explain(self, error: RuntimeError) -> RunError | None:
-        if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator: can't allocate" not in str(error):
-            return None
-        return RunError(f"The {self.name} ran out of memory. Set train_input.micro_batch_size, which keeps the result.")
 
     def random_state(self) -> Tensor | None:
         return torch.cuda.get_rng_state(self.host) if self.host.type == "cuda" else None

@@ -79,7 +79,7 @@ class Sharded(Distributed):
         mesh = init_device_mesh(self.host.type, (self.ranks.size,))
         folder = Path(self.options.scratch_dir or tempfile.gettempdir()) / f".weights-of-rank-{self.ranks.rank}"
         with closing(DiskStore(folder)) as store:
-            with store.placing():
+            with store.within_capacity(), store.placing():
                 self._wrapped = StepModule(self._with_sync_batchnorm(make_model()))
             for name, weight in self._wrapped.model.named_parameters():
                 if not weight.dim():

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from modelzoo.device.torch_internals import TorchDispatchMode, disable_dispatch_modes, tree_leaves
+from modelzoo.device.weight_limit import weights_in_memory, weights_on_disk
 from modelzoo.errors import RunError
 from modelzoo.files import locked
 from modelzoo.process import return_freed_memory
@@ -51,6 +52,10 @@ class Store:
                 self.release(state[key].detach().copy_(value))
             else:
                 state[key] = self.keep(value)
+
+    def within_capacity(self) -> AbstractContextManager[None]:
+        """Inside, a model whose weights would not fit in the store is refused."""
+        return weights_in_memory()
 
     def placing(self) -> AbstractContextManager[None]:
         """Inside, new parameters, and tensors made in their likeness, go to the store at once."""
@@ -107,6 +112,9 @@ class DiskStore(Store):
         for tensor in filter(self.holds, tensors):
             mapped, start, size = self._places[tensor.untyped_storage().data_ptr()]
             mapped.madvise(mmap.MADV_DONTNEED, start, size)  # the mapping is shared, so the file keeps the data
+
+    def within_capacity(self) -> AbstractContextManager[None]:
+        return weights_on_disk(self.folder)
 
     @contextmanager
     def placing(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import Field, create_model, model_validator
 
+from modelzoo.common.params import vendor_keys
 from modelzoo.common.params.legacy_dialect import SCHEDULE_SPELLINGS, respell_schedule
 from modelzoo.common.params.problems import KeyPath, Problems
 from modelzoo.common.params.section import Invalid, Positive, Rate, Section
@@ -146,7 +147,7 @@ def read_schedule(spec: Any, path: KeyPath, problems: Problems) -> LRScheduler |
             raise ValueError(f"expected a number of at least 0 or a schedule, got {spec!r}")
         return ConstantLR(None, rate)
     except ArgumentError as error:
-        problems.error_at((*path, error.argument), f"{error.problem.rstrip('.')}.")
+        problems.error_at((*path, error.argument), error.problem + ("" if error.problem[-1] in ".?" else "."))
     except ValueError as error:
         problems.error_at(path, f"{error}.")
     return None
@@ -193,13 +194,19 @@ def _lengths(specs: list[Any]) -> list[int]:
     return milestones[1:]
 
 
+def _no_such_schedule(name: str) -> str:
+    if refusal := vendor_keys.unsupported_schedule(name):
+        return refusal
+    if not name:
+        return f"name the schedule. {suggest(name, SCHEDULES)}"
+    return f"there is no schedule {name!r}. {suggest(name.removesuffix('LR') + 'LR', SCHEDULES)}"
+
+
 def _read_named(spec: dict[str, Any], path: KeyPath, problems: Problems) -> LRScheduler | None:
     given = str(spec.pop("scheduler", ""))
     matches = (name for name in SCHEDULES if given.lower() in (name.lower(), name.lower().removesuffix("lr")))
     if (name := next(matches, None)) is None:
-        raise ArgumentError(
-            "scheduler", f"there is no schedule {given!r}. {suggest(given + 'LR', SCHEDULES).rstrip('.')}"
-        )
+        raise ArgumentError("scheduler", _no_such_schedule(given))
     kind = SCHEDULES[name]
     spec.pop("main_scheduler", None)
     fields: dict[str, Any] = {
