@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from modelzoo import console
 from modelzoo.common import input_analysis
 from modelzoo.common.trainer import Callback, Results
+from modelzoo.common.trainer.signals import Stopped, stop_requests
 from modelzoo.errors import InputError
 from modelzoo.process import keep_freed_memory, spare_memory
 
@@ -30,6 +31,20 @@ def run_command(
         raise InputError("Say which params file to run: --params FILE.")
     if str(flags.get("logging")).upper() == "DEBUG":
         console.set_level("DEBUG")
+    try:
+        with stop_requests(at_once=os.environ.get("WORLD_SIZE", "1") == "1"):
+            results = _run_tuned(load_code, flags, own_flags, callbacks)
+    except Stopped as stop:
+        console.log.info("Got %s, and stopped. No training was lost.", stop)
+        raise SystemExit(128 + stop.number) from None
+    if results.signal:
+        raise SystemExit(128 + results.signal)
+    return results
+
+
+def _run_tuned(
+    load_code: Callable[[], Code], flags: dict[str, Any], own_flags: Mapping[str, Any], callbacks: Sequence[Callback]
+) -> Results:
     source, overrides = flags.pop("params"), flags.pop("set")
     spec = _run_spec(load_code(), source, overrides, flags, own_flags)
 
@@ -40,10 +55,7 @@ def run_command(
     elif not spec.config.weight_store:
         keep_freed_memory()
     with fast_products():
-        results = _execute(spec, callbacks)
-    if results.signal:
-        raise SystemExit(128 + results.signal)
-    return results
+        return _execute(spec, callbacks)
 
 
 def run_in_library(

@@ -115,6 +115,7 @@ class Trainer:
 
     def fit(self) -> None:
         config = self.config
+        self.stepper.start()  # before signals are put off, since this may wait for a busy server
         with (
             stop_requests() as requests,
             closing(self.stream),
@@ -212,7 +213,6 @@ class Trainer:
         self.reporter.rewind(self.step)
         if self.step < self.last_step and self.device.ranks.leads:
             forget_last_evaluation(self.run.spec)
-        self.stepper.start()
         with self.stepper.host_access() if self.callbacks else nullcontext():
             with self._draws_undone_on_resume():
                 self._notify("on_train_start")

@@ -9,8 +9,8 @@ from functools import cache, partial
 from pathlib import Path
 
 import torch
-import yaml
 
+from modelzoo.common.params import yaml_file
 from modelzoo.common.params.system_file import read_system
 from modelzoo.common.trainer.batches import nestable_batches
 from modelzoo.common.trainer.callbacks import Callback
@@ -25,6 +25,7 @@ from modelzoo.common.trainer.reporter import Reporter
 from modelzoo.common.trainer.results import Results
 from modelzoo.common.trainer.run import Run, build_run
 from modelzoo.common.trainer.run_spec import RunSpec
+from modelzoo.common.trainer.signals import requests_so_far, stop_if_asked
 from modelzoo.common.trainer.starting import Start, all_starts, checkpoints_in, evaluation_start, training_start
 from modelzoo.common.trainer.stream import dead_worker
 from modelzoo.console import log
@@ -41,6 +42,7 @@ def execute(spec: RunSpec, callbacks: Sequence[Callback]) -> Results:
             run = build_run(spec, device, Start(), seed, partial(open_inputs, spec, seed))
             return compile_only(run) if spec.compiles_only else analyze_input(run)
 
+        stop_if_asked(device.ranks)
         starts = _starts(spec, device)
         seed = _seed(spec, starts[0], device)
         inputs = cache(partial(open_inputs, spec, seed))  # a finished run may not need them
@@ -68,6 +70,7 @@ def _train(
             log.warning(
                 "The batch is split, so BatchNorm sees each part alone and the result differs from a whole batch's."
             )
+        stop_if_asked(device.ranks)
         _write_params(run)
         trainer.fit()
         ending = "Stopped at step %d; the same command carries on." if trainer.signal else "Finished at step %d."
@@ -88,7 +91,8 @@ def _evaluate(run: Run, starts: Sequence[Start], reporter: Reporter) -> Results:
         if spec.mode == "predict":
             predict(run, evaluator, info)
         else:
-            evaluator.evaluate(start.step, other_weights=_name_if_foreign(start, spec.model_dir))
+            evaluator.evaluate(start.step, requests_so_far(), other_weights=_name_if_foreign(start, spec.model_dir))
+        stop_if_asked(run.device.ranks)
     checkpoint = start.resumed.path if start.resumed else None
     return Results(spec.model_dir, start.step, run.model, evaluator.last, checkpoint)
 
@@ -213,4 +217,4 @@ def _announce(run: Run) -> None:
 def _write_params(run: Run) -> None:
     name = "params.yaml" if run.spec.trains else f"params_{run.spec.mode}.yaml"
     if run.device.ranks.leads:
-        write_text(run.spec.model_dir / name, yaml.safe_dump(run.saved_params, sort_keys=False))
+        write_text(run.spec.model_dir / name, yaml_file.dump(run.saved_params))
