@@ -1,5 +1,6 @@
 """Encoding chunks in this process, in local workers or on a Dask cluster. Results always come back in order."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -10,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from modelzoo.data_preprocessing.spool import Encoded
@@ -19,6 +20,10 @@ from modelzoo.errors import InputError, RunError, import_extra
 from modelzoo.process import usable_cores
 
 Encoder = Callable[[Iterable[list[Any]]], Iterator[Encoded]]
+
+CHUNKS_PER_WORKER = 3  # submitted ahead
+SECONDS_BETWEEN_COUNTS = 1.0  # of a Dask cluster's workers
+MAX_PROCESSES = 1024
 
 _tasks: dict[str, Task] = {}  # in a worker: the job it serves
 
@@ -56,6 +61,10 @@ def _in_order(
 def encoder(task: Task, input_bytes: int) -> Iterator[Encoder]:
     options = task.options
     processes = options.processes or (usable_cores() if input_bytes > 1 << 20 else 1)
+    if processes > MAX_PROCESSES:
+        raise InputError(
+            f"--processes is {processes:,}, and the limit is {MAX_PROCESSES:,}. Leave it out for one per core."
+        )
     if options.scheduler:
         with _dask_encoder(task, options.scheduler) as encode:
             yield encode
@@ -69,7 +78,7 @@ def encoder(task: Task, input_bytes: int) -> Iterator[Encoder]:
         try:
             pool.submit(int).result()
             yield lambda chunks: _in_order(
-                lambda chunk: pool.submit(_encode_local, chunk), chunks, lambda: 3 * processes
+                lambda chunk: pool.submit(_encode_local, chunk), chunks, lambda: CHUNKS_PER_WORKER * processes
             )
         except BrokenProcessPool as error:
             raise RunError("A worker process died, perhaps for lack of memory. The same command carries on.") from error
@@ -116,14 +125,28 @@ def _dask_encoder(task: Task, address: str) -> Iterator[Encoder]:
     try:
         client.wait_for_workers(1, timeout=60)
         shared = client.submit(bytes, pickle.dumps(task), pure=False)
-        ahead = 3 * max(2, sum(client.nthreads().values()))
-        yield lambda chunks: _in_order(Result, chunks, lambda: ahead)
+        yield lambda chunks: _in_order(Result, chunks, _Lookahead(client))
     except (TimeoutError, CancelledError, ConnectionError, distributed.KilledWorker) as error:
         raise RunError(
             f"The Dask cluster at {address} has no workers, or was lost. The same command carries on."
         ) from error
     finally:
         client.close()
+
+
+class _Lookahead:
+    """How many chunks to keep submitted. The cluster is counted again now and then, since workers may join late."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+        self._threads, self._counted_at = 0, -math.inf
+
+    def __call__(self) -> int:
+        if time.monotonic() - self._counted_at >= SECONDS_BETWEEN_COUNTS:
+            with suppress(OSError):  # a lost scheduler is reported by the next result
+                self._threads = sum(self._client.nthreads().values())
+            self._counted_at = time.monotonic()
+        return CHUNKS_PER_WORKER * max(2, self._threads)
 
 
 class _Opaque:

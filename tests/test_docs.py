@@ -44,13 +44,17 @@ def test_the_tables_are_current_and_the_links_are_alive():
 
 
 def test_the_sbatch_template_saves_on_the_warning_and_requeues():
-    for name, body in (("srun", 'exec "$@"'), ("scontrol", 'echo "$@" >> calls; echo 127.0.0.1')):
+    for name, body in (
+        ("srun", 'echo "$1" >> calls; shift; exec "$@"'),
+        ("scontrol", 'echo "$@" >> calls; echo 127.0.0.1'),
+    ):
         Path(name).write_text(f"#!/bin/sh\n{body}\n")
         Path(name).chmod(0o755)
     slurm = {
         "SLURM_JOB_NODELIST": "here",
         "SLURM_JOB_NUM_NODES": "1",
         "SLURM_JOB_ID": "7",
+        "SLURM_CPUS_PER_TASK": "32",
         "PET_LOCAL_ADDR": "127.0.0.1",
     }
     environment = os.environ | slurm | {"PATH": f"{Path.cwd()}:{PATH}", "RANKS_PER_NODE": "2", "PORT": str(free_port())}
@@ -65,4 +69,5 @@ def test_the_sbatch_template_saves_on_the_warning_and_requeues():
     finally:
         if job.poll() is None:
             os.killpg(job.pid, signal.SIGTERM)
+    assert "--cpus-per-task=32" in Path("calls").read_text()
     assert "requeue 7" in Path("calls").read_text() and len(list(Path("model_dir").glob("checkpoint_*.mdl"))) == 1

@@ -4,12 +4,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import free_port
 from shard_helpers import contents
 
-from modelzoo.data_preprocessing import pipeline, preprocess, spool
+from modelzoo.data_preprocessing import pipeline, preprocess, spool, workers
 from modelzoo.data_preprocessing.samples import _topics, sample_folder
 
 
@@ -29,7 +30,7 @@ def cluster():
 def test_a_cluster_that_loses_a_worker_writes_what_a_local_run_does(cluster, monkeypatch):
     from distributed import Client
 
-    address, workers = cluster
+    address, processes = cluster
     with Client(address, timeout=60) as client:
         client.wait_for_workers(2, timeout=60)
     Path("a.txt").write_text("\n".join(_topics()))
@@ -41,9 +42,23 @@ def test_a_cluster_that_loses_a_worker_writes_what_a_local_run_does(cluster, mon
     def kill_a_worker_on_the_way(self, encoded):
         if self.state["chunks"] == 10:
             time.sleep(0.3)  # so that it holds results which have not been fetched
-            workers[0].kill()
+            processes[0].kill()
         append(self, encoded)
 
     monkeypatch.setattr(spool.Spool, "append", kill_a_worker_on_the_way)
     preprocess("lm", "a.txt", "remote", scheduler=address, **options)
-    assert workers[0].poll() == -9 and contents("remote") == contents("local")
+    assert processes[0].poll() == -9 and contents("remote") == contents("local")
+
+
+def test_workers_that_join_late_are_given_chunks(monkeypatch):
+    monkeypatch.setattr(workers, "SECONDS_BETWEEN_COUNTS", 0)
+    threads, submitted = {"first": 1}, []
+
+    def submit(chunk):
+        submitted.append(chunk)
+        return SimpleNamespace(result=lambda: chunk)
+
+    results = workers._in_order(submit, range(1000), workers._Lookahead(SimpleNamespace(nthreads=lambda: threads)))
+    assert next(results) == 0 and len(submitted) < 10
+    threads["late"] = 50
+    assert next(results) == 1 and len(submitted) > 150
