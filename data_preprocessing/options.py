@@ -26,6 +26,7 @@ DOCUMENTS = ("lm", "bert", "t5", "tokenizer")
 TEXT = (*TOKENIZED, "tokenizer")
 DEFAULT_LENGTHS = {"lm": 1024, "finetune": 1024, "t5": 512, "qa": 384}  # otherwise 128
 MAX_LENGTH = 1 << 20
+MAX_VOCAB_SIZE = 1 << 24  # tokenizers reserves room for them all, and aborts if it cannot
 
 
 def option(default: Any, tasks: Any, help: str, *choices: str, kind: Any = None) -> Any:
@@ -148,6 +149,7 @@ class Options:
                 self.task in TOKENIZED and not shortest <= self.max_seq_length <= MAX_LENGTH,
                 f"--max_seq_length must be from {shortest} to {MAX_LENGTH:,}.",
             ),
+            (self.vocab_size > MAX_VOCAB_SIZE, f"--vocab_size must be at most {MAX_VOCAB_SIZE:,}."),
             (self.val_fraction >= 1, "--val_fraction is a share below 1, such as 0.05."),
             (self.val_fraction and self.val_input, "Give --val_fraction or --val_input, not both."),
             (

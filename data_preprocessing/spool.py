@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from modelzoo.files import write_json
+from modelzoo.files import sync, write_json
 
 SECONDS_BETWEEN_COMMITS = 2.0
 READ_BYTES = 1 << 22
@@ -50,8 +50,7 @@ class Spool:
 
     def commit(self) -> None:
         for file in (self._data, self._ends):
-            file.flush()
-            os.fsync(file.fileno())
+            sync(file)
         write_json(self._paths[2], self.state | {"counts": self.counts})
         self._committed = time.monotonic()
 

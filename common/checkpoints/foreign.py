@@ -22,6 +22,7 @@ from modelzoo.common.data.tokenizer_settings import SETTINGS, carried_settings
 from modelzoo.common.pytorch.generation_config import GENERATION_CONFIG, generation_keys
 from modelzoo.console import log
 from modelzoo.errors import InputError, import_extra
+from modelzoo.os_errors import check_readable, raise_if_unreadable
 
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -91,6 +92,7 @@ def open_foreign(source: str) -> Foreign:
         return _hugging_face(source, hub.Folder(str(path.parent)), [name])
     if path.suffix == ".safetensors":
         raise InputError(f"{path} has no config.json beside it, which says what model it is. Copy that there too.")
+    check_readable(path)
     if h5py.is_hdf5(path):
         return _vendor_hdf5(path)
     saved = _torch_file(path)
@@ -103,6 +105,7 @@ def _torch_file(path: Path) -> dict[str, Any]:
     try:
         saved = torch.load(path, "cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError, ValueError) as error:
+        raise_if_unreadable(path, error)
         unsafe = "Unsupported global" in str(error)
         cause = (
             "holds Python objects, and loading those could run code" if unsafe else "is no checkpoint, or is truncated"
@@ -141,6 +144,7 @@ def _hugging_face(source: str, folder: hub.Folder, choices: Sequence[str]) -> Fo
     for part in sorted(set(folder.read_json(chosen).get("weight_map", {}).values())) if is_index else [chosen]:
         if (path := folder.find(Path(part).name)) is None:
             raise folder.lacks(f"{part}, which its index lists")
+        check_readable(path)
         if part.endswith(".bin"):
             _add_all(weights, _torch_file(path))
         else:
@@ -175,6 +179,7 @@ def _hdf5_tensor(path: Path, name: str, dtype: str) -> Tensor:
         with h5py.File(path, "r", locking=False) as file:
             array = np.asarray(file[name][()])
     except OSError as error:
+        raise_if_unreadable(path, error)
         raise InputError(f"{path} is damaged: {name} cannot be read. Copy it again.") from error
     tensor = torch.from_numpy(array)
     return tensor.view(torch.bfloat16) if "bfloat16" in dtype and array.itemsize == 2 else tensor
@@ -214,4 +219,5 @@ def _vendor_hdf5(path: Path) -> Foreign:
                     weights.add(key, file[name].shape, partial(_hdf5_tensor, path, name, str(about.get("dtypes"))))
             return weights
     except (OSError, KeyError, ValueError, TypeError, IndexError, RecursionError) as error:
+        raise_if_unreadable(path, error)
         raise InputError(f"{path} is not a whole Cerebras Model Zoo checkpoint ({error}).") from error

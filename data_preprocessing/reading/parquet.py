@@ -9,6 +9,7 @@ from typing import Any
 from modelzoo.data_preprocessing.reading.fields import Place, Record, RecordFile
 from modelzoo.data_preprocessing.reading.reader import Reader
 from modelzoo.errors import InputError, import_extra
+from modelzoo.os_errors import raise_if_unreadable
 
 BATCH_ROWS = 256
 
@@ -33,6 +34,7 @@ class ParquetRecords(RecordFile):
         try:
             yield
         except (self._arrow.ArrowException, OSError, UnicodeError) as error:
+            raise_if_unreadable(self.path, error)
             raise InputError(f"{self.path} is not a whole Parquet file ({error}). Fetch or save it again.") from error
 
     def class_names(self, column: str) -> list[str]:

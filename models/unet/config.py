@@ -93,6 +93,8 @@ class UNetConfig(Section):
             raise Invalid("residual_blocks", "it needs downscale_method: max_pool.")
         if self.loss == "bce" and self.num_classes > 2:
             raise Invalid("loss", f"bce is for 2 classes, and there are {self.num_classes}. Use ssce or ssce_dice.")
+        if max(self.eval_ignore_classes, default=0) >= self.num_classes > 1:  # 1 stands in for an unread `auto`
+            raise Invalid("eval_ignore_classes", f"expected ids from 0 to {self.num_classes - 1}.")
         groups = (self.norm_kwargs or {}).get("num_groups")
         if (
             self.norm_layer == "group"

@@ -10,11 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import fit
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
 from modelzoo import console, files
 from modelzoo.cli.main import main
+from modelzoo.common.checkpoints.foreign import open_foreign
 from modelzoo.common.data.shards import Shards
 from modelzoo.common.mdl_file import MdlFile
 from modelzoo.data_preprocessing import preprocess
@@ -150,3 +152,17 @@ def test_tensorboards_python_readers_see_each_step_once_after_a_resume():
     newer = plugin_event_accumulator.EventAccumulator("run/train").Reload().Tensors("loss")
     older = event_accumulator.EventAccumulator("run/train").Reload().Scalars("loss")
     assert [event.step for event in newer] == [event.step for event in older] == list(range(1, 9))
+
+
+def test_preprocessing_goes_on_without_fsync(monkeypatch):
+    tokenizer = sample_folder("text", "lm")
+    monkeypatch.setattr(os, "fsync", refusing(errno.EINVAL))
+    Path("a.txt").write_text("a line of the text\n" * 100)
+    preprocess("lm", "a.txt", "shards", tokenizer=tokenizer, max_seq_length=16, processes=1)
+    assert len(Shards("shards")) > 0
+
+
+def test_foreign_weights_that_cannot_be_opened_are_not_called_truncated():
+    torch.save({"weight": torch.ones(2)}, "weights.pt")
+    with pytest.raises(ModelZooError, match="Too many files are open"), soft_limit(resource.RLIMIT_NOFILE, 3):
+        open_foreign("weights.pt")

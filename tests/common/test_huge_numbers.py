@@ -28,6 +28,7 @@ from modelzoo.errors import InputError
         ("gpt2 --set runconfig.threads=1e12", "runconfig.threads: expected at most 1,024"),
         ("gpt2 --set optimizer.grad_accum_steps=1e12", "grad_accum_steps: expected at most"),
         ("gpt2 --set train_input.prefetch_factor=1e12", "prefetch_factor: expected at most"),
+        ("unet --set model.eval_ignore_classes=[1e12]", "eval_ignore_classes: expected ids"),
         ("t5 --set train_input.src_max_sequence_length=1e12", "src_max_sequence_length: expected at most"),
     ],
 )
@@ -36,6 +37,12 @@ def test_an_absurd_number_is_refused_in_a_line(flags, message, capsys):
         main(["run", *flags.split(), "--max_steps", "1"])
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_an_absurd_vocabulary_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        main(["preprocess", "tokenizer", "--input_dir", "a.txt", "--output_dir", "out", "--vocab_size", "1e12"])
+    assert "--vocab_size must be at most" in capsys.readouterr().err
 
 
 class Deep(Line):
