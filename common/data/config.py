@@ -16,7 +16,7 @@ from modelzoo.common.data.selection import Mixture
 from modelzoo.common.data.subsets import KeptRows, at_fractions, at_positions, parse_fractions
 from modelzoo.common.params import Params, Section
 from modelzoo.common.params.section import Count, Invalid, Positive, Rate
-from modelzoo.errors import InputError, MissingData, suggest
+from modelzoo.errors import InputError, MissingData
 from modelzoo.process import usable_cores
 
 SAMPLE = "sample://"
@@ -79,7 +79,11 @@ class DataConfig(Section):
     @classmethod
     def _known_processor(cls, name: str | None) -> str | None:
         if name and name not in cls.processors:
-            raise ValueError(f"this model has no data processor {name!r}. {suggest(name, cls.processors)}")
+            # The vendor has many more, with names so alike that the nearest would often read other files.
+            raise ValueError(
+                f"the data processor {name!r} is not supported by this model, which has {', '.join(cls.processors)}. "
+                "For other data, make shards with `modelzoo preprocess`, and leave this key out."
+            )
         return name
 
     @model_validator(mode="after")

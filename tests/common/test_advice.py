@@ -148,6 +148,12 @@ def test_a_suggested_name_works(path, wrong):
     assert complaints("gpt2", params) == []
 
 
+def test_a_data_processor_that_we_lack_is_not_taken_for_one_of_ours():
+    (message,) = complaints("gpt2", tiny("gpt2", "train_input.data_processor=GptTextDataProcessor"))
+    assert "not supported" in message and "Did you mean" not in message and message.endswith("leave this key out.")
+    assert not complaints("gpt2", tiny("gpt2"))
+
+
 def test_schedulers_side_by_side_work_under_sequential():
     params, schedulers = to_trainer_dialect(tiny("gpt2")), [{"LinearLR": LINEAR}, {"CosineDecayLR": LINEAR}]
     put(params, "trainer.init.schedulers", schedulers)
