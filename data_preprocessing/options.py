@@ -115,6 +115,14 @@ class Options:
     single_label: bool = option(False, "classify", "a text has one label, even if its name has a comma")
     word_column: str | None = option(None, "tokens", "the column of words, by name or position from 1")
     tag_column: str | None = option(None, "tokens", "the column of tags, by name (such as xpos) or position from 1")
+    mask_colours: str | None = option(
+        None, "images", "the colour of each class, as in 0,128,ff0000; each pixel takes the nearest"
+    )
+    mask_palette: str = option(
+        "auto", "images", "what the classes are in a mask with a palette", "auto", "colours", "ids"
+    )
+    image_column: str | None = option(None, "images", "the column of images in Parquet or JSONL")
+    mask_column: str | None = option(None, "images", "the column of masks in Parquet or JSONL")
 
     def __post_init__(self) -> None:
         if self.task not in TASKS:

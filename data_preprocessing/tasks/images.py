@@ -1,155 +1,218 @@
 """Images with segmentation masks, as pictures or NumPy arrays, in the Cerebras Model Zoo's UNet layout."""
 
 import io
-import re
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence
 
-from modelzoo.data_preprocessing.reading.reader import Reader
+from modelzoo.console import log
+from modelzoo.data_preprocessing.images.arrays import channels_first, resized_image, resized_mask, storable
+from modelzoo.data_preprocessing.images.colours import IGNORED, parse_colours
+from modelzoo.data_preprocessing.images.decoding import PICTURE_KINDS, UPRIGHT, BrokenPair, File, Picture, decode
+from modelzoo.data_preprocessing.images.mask_classes import MaskClasses
+from modelzoo.data_preprocessing.images.masks import JPEG, Mask, Value, read_mask
+from modelzoo.data_preprocessing.images.pairing import MASK_FOLDERS, Pairing
+from modelzoo.data_preprocessing.images.records import RECORD_KINDS, Pair, linked_files, read_pairs
+from modelzoo.data_preprocessing.options import Options
+from modelzoo.data_preprocessing.reading.files import kind_of, one_format, split_named
+from modelzoo.data_preprocessing.reading.reader import Preview, Reader
 from modelzoo.data_preprocessing.spool import Documents
 from modelzoo.data_preprocessing.tasks.base import Task
+from modelzoo.data_preprocessing.wording import listing
 from modelzoo.data_preprocessing.writer import ShardWriter
-from modelzoo.errors import InputError
+from modelzoo.errors import InputError, count
 
-MASK_FOLDERS = ("labels", "masks", "gt", "annotations")
-MAX_CLASSES, MAX_CHANNELS = 200, 4
-IGNORED = 255  # among class ids, marks pixels without a label
-_COLOUR = 1 << 24  # marks a mask value that is a packed RGB colour
+Source = Path | tuple[Path, Path | None]  # a file of records, or an image with its mask
+
+MAX_NAMES = 1000  # of masks without an image, in `data_params.json`
 
 
-def _stem(path: Path) -> str:
-    return re.sub(r"[_.-](mask|label|gt|seg)$", "", path.stem.lower())
+class Layout(NamedTuple):
+    channels: int
+    dimensions: int
+    dtype: str  # as it is spooled
+    highest: int | None  # for a picture of 32-bit integers that may hold narrower data: 255 or 65535
+
+
+def _counted(counts: Counter[str], topic: str) -> dict[str, int]:
+    """Workers report through counts, whose keys are `topic/what`."""
+    return {key.partition("/")[2]: number for key, number in counts.items() if key.startswith(f"{topic}/")}
+
+
+def _layout(picture: Picture, image: np.ndarray) -> Layout:
+    dtype, highest = picture.pages[0].pixels.dtype, None
+    if picture.format != "NumPy" and dtype in (np.int32, np.uint32) and image.min() >= 0:
+        highest = next((limit for limit in (255, 65535) if image.max() <= limit), None)
+    return Layout(len(image), image.ndim - 1, str(image.dtype), highest)
 
 
 class Segmentation(Task):
-    kinds = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".npy")
+    """A spooled document is the image's name, the mask's values as JSON, the image, and the mask's indices."""
+
+    kinds = (*PICTURE_KINDS, ".parquet", ".jsonl")
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.pairing = Pairing(options.mask_dir)
+        self.listed_colours = parse_colours(options.mask_colours) if options.mask_colours else []
+        self.classes: MaskClasses | None = None
+        self.thresholded = 0
+
+    def find_inputs(self) -> dict[str, list[Any]]:
+        self.inputs = super().find_inputs()
+        if unpaired := self.pairing.masks_without_an_image():
+            log.warning("Left out %s without an image: %s.", count(len(unpaired), "mask"), listing(map(str, unpaired)))
+        return self.inputs
+
+    def choose_files(self, files: list[Path]) -> list[Path]:
+        """Pictures, unless they only accompany files of records such as `train.parquet`."""
+        pictures = [file for file in files if file.suffix.lower() in PICTURE_KINDS]
+        records = one_format(files, [[".parquet"], [".jsonl", ".ndjson"]])
+        has_masks = self.options.mask_dir or any(
+            part.lower() in MASK_FOLDERS for file in pictures for part in file.parts
+        )
+        prefers_records = any(map(split_named, records)) and not has_masks and not self.options.no_labels
+        return records if prefers_records or not pictures else pictures
 
     def find(self, source: str) -> list[Path]:
-        files, root = super().find(source), Path(source).expanduser()
-        given = Path(self.options.mask_dir).expanduser() if self.options.mask_dir else None
-
-        def is_mask(file: Path) -> bool:
-            folders = file.relative_to(root).parts[:-1] if file != root and root in file.parents else ()
-            return bool(given and given.resolve() in file.resolve().parents) or any(
-                name.lower() in MASK_FOLDERS for name in folders
-            )
-
-        if not (images := [file for file in files if not is_mask(file)]):
+        root = Path(source).expanduser()
+        files = super().find(source)
+        images = [file for file in files if kind_of(file) in RECORD_KINDS or not self.pairing.is_mask(file, root)]
+        if not images:
             raise InputError(f"{source} holds only masks. Put the images in images/, beside them.")
         return images
 
     def sources(self, files: list[Path]) -> list[Any]:
-        if self.options.no_labels:
-            return [(file, None) for file in files]
-        masks: dict[Path, dict[str, Path]] = {}
-        pairs = []
-        for file in files:
-            if file.parent not in masks:
-                folder = self._mask_folder(file.parent)
-                masks[file.parent] = {
-                    _stem(path): path for path in sorted(folder.iterdir()) if path.suffix.lower() in self.kinds
-                }
-            if _stem(file) not in masks[file.parent]:
-                raise InputError(
-                    f"{file} has no mask of the same name in {self._mask_folder(file.parent)}. Add it, or remove the image."
-                )
-            pairs.append((file, masks[file.parent][_stem(file)]))
-        return pairs
+        images = [file for file in files if kind_of(file) not in RECORD_KINDS]
+        records = [file for file in files if kind_of(file) in RECORD_KINDS]
+        pairs = [(image, None) for image in images] if self.options.no_labels else self.pairing.pair(images)
+        return [*pairs, *records]
 
-    def _mask_folder(self, images: Path) -> Path:
-        given = self.options.mask_dir
-        places = [images.parent / name for name in MASK_FOLDERS] + [
-            images.parent.parent / name / images.name for name in MASK_FOLDERS
-        ]
-        if folder := next(
-            (place for place in ([Path(given).expanduser()] if given else places) if place.is_dir()), None
-        ):
-            return folder
-        raise InputError(
-            f"Found no masks for {images}. Put them in labels/ beside it, name --mask_dir, or pass --no_labels."
-        )
+    def files_of(self, sources: list[Any]) -> list[Path]:
+        records = (source for source in sources if isinstance(source, Path))
+        return super().files_of(sources) + [file for path in records for file in linked_files(self.options, path)]
 
-    def read(self, reader: Reader, source: tuple[Path, Path | None]) -> Iterator[tuple[Any, int]]:
-        contents = []
-        for path in filter(None, source):
-            reader.begin(path)
-            contents.append((path, path.read_bytes()))
-        yield contents, sum(len(data) for _, data in contents)
+    def read(self, reader: Reader, source: Source) -> Iterator[tuple[Pair, int]]:
+        if isinstance(source, Path):
+            pairs: Iterable[Pair] = read_pairs(reader, source)
+        else:
+            paths = list(filter(None, source))
+            for path in paths:
+                reader.begin(path)
+            pairs = [Pair(source[0].stem, *(File(str(path), path.read_bytes()) for path in paths))]
+        for pair in pairs:
+            yield pair, len(pair.image.data) + (len(pair.mask.data) if pair.mask else 0)
 
-    def encode(self, records: list[list[tuple[Path, bytes]]], counts: Counter[str]) -> Iterable[tuple[bytes, bool]]:
-        for files in records:
+    def encode(self, records: list[Pair], counts: Counter[str]) -> Iterable[tuple[bytes, bool]]:
+        for pair in records:
             try:
-                arrays = self._arrays(files)
-            except ValueError as error:
+                image, mask = self._decode(pair, counts)
+            except BrokenPair as error:
                 if not self.options.skip_bad_records:
                     raise InputError(f"{error} To leave out broken pairs, pass --skip_bad_records.") from error
                 counts["dropped/broken"] += 1
                 continue
-            counts[f"layout/{len(arrays[0])}/{arrays[0].ndim - 1}/{arrays[0].dtype}"] += 1
-            counts.update(f"value/{value}" for mask in arrays[1:] for value in np.unique(mask))
             buffer = io.BytesIO()
-            for array in arrays:
-                np.save(buffer, array)
-            yield files[0][0].stem.encode(errors="replace") + b"\0" + buffer.getvalue(), True
+            buffer.write(pair.name.replace("\0", "").encode(errors="replace") + b"\0")
+            buffer.write(json.dumps(mask.values if mask else []).encode() + b"\n")
+            np.save(buffer, np.ascontiguousarray(image))
+            if mask:
+                np.save(buffer, np.ascontiguousarray(mask.indices))
+                self._count_values(mask, counts)
+            yield buffer.getvalue(), True
 
-    def _arrays(self, files: list[tuple[Path, bytes]]) -> list[np.ndarray]:
-        """The image as [channels, *space], then the mask as [*space]."""
-        masks = [_decode(*file, is_mask=True) for file in files[1:]]
-        image = _decode(*files[0], is_mask=False)
-        if masks and image.ndim == masks[0].ndim + 1:
-            last = image.shape[:-1] == masks[0].shape
-            image = np.moveaxis(image, -1, 0) if last else image
-        elif masks or image.ndim == 2 or min(image.shape[0], image.shape[-1]) > MAX_CHANNELS:
-            image = image[None]
-        elif image.shape[-1] <= MAX_CHANNELS:
-            image = np.moveaxis(image, -1, 0)
-        if masks and image.shape[1:] != masks[0].shape:
-            raise ValueError(
-                f"{files[0][0]} is {list(image.shape[1:])}, and its mask {files[1][0]} is {list(masks[0].shape)}."
+    def _decode(self, pair: Pair, counts: Counter[str]) -> tuple[np.ndarray, Mask | None]:
+        picture, mask, rotated = decode(pair.image), None, None
+        if pair.mask:
+            mask_picture = decode(pair.mask)
+            mask = read_mask(mask_picture, pair.mask.place, self.listed_colours)
+            if picture.orientation != mask_picture.orientation:
+                rotated = pair.mask.place if picture.orientation == UPRIGHT else pair.image.place
+        image = channels_first(picture.pixels(), mask.indices.shape if mask else None)
+        if pair.mask and mask and image.shape[1:] != mask.indices.shape:
+            fix = f"Remove the EXIF rotation of {rotated}, or save" if rotated else "Save"
+            raise BrokenPair(
+                f"{pair.image.place} is {list(image.shape[1:])}, and its mask {pair.mask.place} is "
+                f"{list(mask.indices.shape)}. {fix} them at one size."
             )
-        if image.ndim not in (3, 4) or not np.isfinite(image).all():
-            raise ValueError(f"{files[0][0]} is not a 2-D or 3-D image of finite numbers.")
-        if masks and len(np.unique(masks[0])) > MAX_CLASSES:
-            raise ValueError(
-                f"{files[1][0]} has over {MAX_CLASSES} values, so it is no mask, or was smoothed. Save masks as PNG."
-            )
-        image = image if image.dtype in (np.uint8, np.uint16) else image.astype(np.float32)
+        image = storable(image, pair.image.place)
+        if self.options.resize and image.ndim == 4:
+            raise BrokenPair(f"{pair.image.place} is 3-D, and --resize is for 2-D images. Leave it out.")
+        counts[f"layout/{json.dumps(_layout(picture, image))}"] += 1
+        if rotated:
+            counts[f"rotated/{rotated}"] += 1
         if self.options.resize:
-            if image.ndim == 4:
-                raise ValueError(f"{files[0][0]} is 3-D, and --resize is for 2-D images.")
-            size: Any = tuple(map(int, reversed(self.options.resize.split("x"))))
-            resized = (
-                Image.fromarray(plane.astype(np.float32)).resize(size, Image.Resampling.BILINEAR) for plane in image
-            )
-            planes = np.stack([np.asarray(plane) for plane in resized])
-            image = (planes if image.dtype == np.float32 else planes.round()).astype(image.dtype)
-            masks = [np.array(Image.fromarray(mask).resize(size, Image.Resampling.NEAREST)) for mask in masks]
-        return [np.ascontiguousarray(image), *masks]
+            height, width = map(int, self.options.resize.split("x"))
+            image = resized_image(image, (width, height))
+            mask = Mask(resized_mask(mask.indices, (width, height)), mask.values) if mask else None
+        return image, mask
+
+    def _count_values(self, mask: Mask, counts: Counter[str]) -> None:
+        pixels = np.bincount(mask.indices.ravel(), minlength=len(mask.values)).tolist()
+        for value, number in zip(mask.values, pixels, strict=True):
+            # Counters drop zeros when they are added, so the unused values have a topic of their own.
+            counts[f"{'value' if number else 'unused'}/{json.dumps(value)}"] += number or 1
+        counts["masks/thresholded"] += any(value.form == JPEG for value in mask.values)
+        painted = {value.colour for value, number in zip(mask.values, pixels, strict=True) if number} - {0}
+        counts["masks/only white"] += painted == {IGNORED}
+        counts["masks/white among others"] += painted > {IGNORED}
 
     def survey(self, counts: Counter[str]) -> None:
-        layouts = [key.split("/")[1:] for key in counts if key.startswith("layout/")]
-        self.channels, self.dimensions = max(int(layout[0]) for layout in layouts), int(layouts[0][1])
-        if len({tuple(layout[1:]) for layout in layouts}) > 1 or any(
-            int(c) not in (1, self.channels) for c, *_ in layouts
-        ):
-            kinds = "; ".join(f"{channels} channels, {axes}-D, {dtype}" for channels, axes, dtype in layouts)
-            raise InputError(f"The images are of different kinds ({kinds}). Convert them to one.")
-        values = sorted(int(key.removeprefix("value/")) for key in counts if key.startswith("value/"))
-        ids = [value for value in values if value != IGNORED]
-        if len(ids) > 1 and ids[0] >= 0 and ids[-1] < 2 * len(ids) + 8:  # already class ids, perhaps with gaps
-            self.classes = {value: value for value in values}
-            self.values = list(range(ids[-1] + 1))
-        else:
-            self.classes, self.values = {value: index for index, value in enumerate(values)}, values
-        if len(self.values) > MAX_CLASSES or (len(values) > 8 and values[0] == 0 and values[-2:] == [254, 255]):
-            raise InputError(
-                f"The masks hold {len(values)} values, so they look smoothed or JPEG-compressed. Save them as PNG."
+        self._settle_layout([Layout(*json.loads(key)) for key in _counted(counts, "layout")])
+        if rotated := list(_counted(counts, "rotated")):
+            log.warning(
+                "In %s, the image and the mask differ in their EXIF rotation: %s. Each is turned as a viewer shows it. "
+                "If the masks were drawn on the stored pixels, remove that tag.",
+                count(len(rotated), "pair"),
+                listing(rotated, 4),
             )
+        if self.options.no_labels:
+            return
+        pixels = dict.fromkeys(_counted(counts, "unused"), 0) | _counted(counts, "value")
+        values = {Value(*json.loads(key)): number for key, number in sorted(pixels.items())}
+        self.classes = MaskClasses(values, self.listed_colours, self.options.mask_palette)
+        self.thresholded = counts["masks/thresholded"]
+        if self.thresholded:
+            log.warning("Thresholded %s that JPEG had smoothed, into two classes.", count(self.thresholded, "mask"))
+        is_ignored = IGNORED in self.classes.ids.values()
+        if is_ignored and counts["masks/only white"] and not counts["masks/white among others"]:
+            log.warning(
+                "Some masks hold class ids, and others only 0 and 255. Beside ids, 255 marks pixels that do not count. "
+                "If it is a class, save it as that class's id."
+            )
+
+    def _settle_layout(self, layouts: list[Layout]) -> None:
+        """Grey images may be among colour ones, and 32-bit integers among 16-bit ones if they fit."""
+        self.channels, self.dimensions = max(layout.channels for layout in layouts), layouts[0].dimensions
+        fit_16_bits = all(layout.dtype == "uint16" or layout.highest for layout in layouts)
+        need_16_bits = any(layout.dtype == "uint16" or layout.highest == 65535 for layout in layouts)
+        self.dtype = "uint16" if fit_16_bits and need_16_bits else layouts[0].dtype
+        if not all(
+            layout.channels in (1, self.channels)
+            and layout.dimensions == self.dimensions
+            and (fit_16_bits or layout.dtype == self.dtype)
+            for layout in layouts
+        ):
+            raise InputError(f"The images are of different kinds: {self._examples(layouts)}. Convert them to one.")
+
+    def _examples(self, layouts: list[Layout]) -> str:
+        """An image of each layout. Only a refusal needs them, so the input is read again."""
+        reader, examples = Preview(self.options), dict[Layout, str]()
+        for pair, _ in (item for split in self.inputs.values() for one in split for item in self.read(reader, one)):
+            counts: Counter[str] = Counter()
+            list(self.encode([pair], counts))
+            for key in _counted(counts, "layout"):
+                examples.setdefault(Layout(*json.loads(key)), pair.image.place)
+            if len(examples) == len(layouts):
+                break
+        return "; ".join(
+            f"{place} has {count(layout.channels, 'channel')} of {layout.dimensions}-D {layout.dtype}"
+            for layout, place in examples.items()
+        )
 
     def identity(self, document: bytes) -> bytes:
         return document.partition(b"\0")[2]
@@ -158,45 +221,43 @@ class Segmentation(Task):
         for document in documents:
             name, _, data = document.partition(b"\0")
             buffer = io.BytesIO(data)
+            values = [Value(*fields) for fields in json.loads(buffer.readline())]
             image = np.load(buffer)
+            if image.dtype != self.dtype:
+                image = image.round().astype(self.dtype)
             items = {"name": name.decode(), "image": image.repeat(self.channels // len(image), 0)}
-            if not self.options.no_labels:
-                values, inverse = np.unique(mask := np.load(buffer), return_inverse=True)
-                label = np.array([self.classes[value] for value in values], np.uint8)[inverse].reshape(mask.shape)
+            if self.classes:
+                ids = [self.classes.ids.get(value, 0) for value in values]  # a value that no pixel has may lack one
+                label = np.array(ids, np.uint8)[np.load(buffer)]
                 items["label"] = label[None]
                 writer.counts.update(
                     {f"pixels of class {index}": int(n) for index, n in enumerate(np.bincount(label.ravel()))}
                 )
             writer.add_example(**items)
 
+    def describe_input(self, writer: ShardWriter) -> dict[str, Any]:
+        entries: dict[str, Any] = {"pixels": f"{count(self.channels, 'channel')} of {self.dtype}, {self.dimensions}-D"}
+        if self.pairing.folders:
+            # The last parts of each path, so that the output does not depend on where the input lies.
+            root = Path(self.options.input_dir).expanduser()
+            names = (
+                path.relative_to(root) if root in path.parents else Path(path.name) for path in self.pairing.folders
+            )
+            entries["mask_folders"] = listing(name.as_posix() for name in names)
+        if unpaired := self.pairing.masks_without_an_image():
+            entries["masks_without_an_image"] = listing((mask.name for mask in unpaired), MAX_NAMES)
+        if self.thresholded:
+            entries["thresholded"] = f"{count(self.thresholded, 'mask')} in all splits, which JPEG had smoothed"
+        if self.classes:
+            entries["classes"] = [
+                f"{name} is class {index}: {count(writer.counts[f'pixels of class {index}'], 'pixel')}"
+                for index, name in enumerate(self.classes.names)
+            ]
+            if ignored := writer.counts[f"pixels of class {IGNORED}"]:
+                entries["classes"].append(f"{IGNORED} does not count: {count(ignored, 'pixel')}")
+        return entries
+
     def facts(self) -> dict[str, Any]:
-        values = [f"#{value - _COLOUR:06x}" if value >= _COLOUR else value for value in self.values]
-        classes = {"num_classes": max(2, len(values)), "mask_values": values} if values else {}
+        names = self.classes.names if self.classes else []
+        classes = {"num_classes": max(2, len(names)), "mask_values": names} if names else {}
         return {"channels": self.channels, "dimensions": self.dimensions, **classes}
-
-
-def _decode(path: Path, data: bytes, is_mask: bool) -> np.ndarray:
-    try:
-        if path.suffix.lower() == ".npy":
-            array = np.load(io.BytesIO(data), allow_pickle=False)
-        else:
-            frames = [_pixels(frame, is_mask) for frame in ImageSequence.Iterator(Image.open(io.BytesIO(data)))]
-            array = np.stack(frames) if len(frames) > 1 and path.suffix.lower().startswith(".tif") else frames[0]
-    except (OSError, ValueError, EOFError, SyntaxError, Image.DecompressionBombError) as error:
-        raise ValueError(f"{path} cannot be read as an image ({type(error).__name__}).") from error
-    if array.dtype.kind not in "biuf" or (is_mask and (array != np.round(array)).any()):
-        raise ValueError(f"{path} must hold {'whole ' * is_mask}numbers.")
-    return array.astype(np.int32) if is_mask else array
-
-
-def _pixels(picture: Image.Image, is_mask: bool) -> np.ndarray:
-    picture = ImageOps.exif_transpose(picture)
-    if picture.mode in ("L", "I", "F") or picture.mode.startswith("I;16") or (is_mask and picture.mode in ("P", "1")):
-        return np.array(picture)
-    if picture.mode in ("1", "LA"):
-        return np.array(picture.convert("L"))
-    rgb = np.array(picture.convert("RGBA"))[..., :3]
-    if not is_mask:
-        return rgb
-    red, green, blue = np.moveaxis(rgb.astype(np.int32), -1, 0)
-    return np.where((red == green) & (green == blue), red, _COLOUR + (red << 16) + (green << 8) + blue)

@@ -1,0 +1,1 @@
+"""The parts of `modelzoo preprocess images`: finding pairs, decoding them, and turning masks into classes."""
