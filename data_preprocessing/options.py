@@ -17,7 +17,7 @@ TASKS = {
     "classify": "texts or pairs of texts with labels, in a table, JSON or Parquet",
     "tokens": "tagged words in CoNLL or CoNLL-U columns, JSON or Parquet",
     "qa": "SQuAD 1.1 or 2.0, nested or as records; long contexts become overlapping windows",
-    "images": "folders of images and masks, or 3-D arrays",
+    "images": "images and masks in folders, Parquet or JSONL, or 3-D arrays",
     "tokenizer": "train a tokenizer",
 }
 SHARDED = tuple(task for task in TASKS if task != "tokenizer")
@@ -118,9 +118,7 @@ class Options:
     mask_colours: str | None = option(
         None, "images", "the colour of each class, as in 0,128,ff0000; each pixel takes the nearest"
     )
-    mask_palette: str = option(
-        "auto", "images", "what the classes are in a mask with a palette", "auto", "colours", "ids"
-    )
+    masks_hold: str = option("auto", "images", "what the values in the masks are", "auto", "colours", "ids")
     image_column: str | None = option(None, "images", "the column of images in Parquet or JSONL")
     mask_column: str | None = option(None, "images", "the column of masks in Parquet or JSONL")
 
@@ -168,6 +166,7 @@ class Options:
                 self.multi_label + self.single_label + self.regression > 1,
                 "Give only one of --multi_label, --single_label and --regression.",
             ),
+            (self.mask_colours and self.masks_hold != "auto", "Give --mask_colours or --masks_hold, not both."),
             (not self.doc_stride or not self.shard_mb, "--doc_stride and --shard_mb must be above 0."),
             (
                 self.resize and not re.fullmatch(r"[1-9]\d{0,4}x[1-9]\d{0,4}", self.resize),

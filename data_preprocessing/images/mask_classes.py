@@ -30,29 +30,36 @@ from modelzoo.errors import InputError
 
 VOC_BORDER = "#e0e0c0"  # the colour of index 255 in Pascal VOC's palette
 FEW_CLASSES = 8
-RARE_SHARE = 1e-3  # of all pixels
 
 
 class MaskClasses:
     """`ids` has the class id of each value that some pixel has, and `names` has the name of each id."""
 
-    def __init__(self, pixels: Mapping[Value, int], listed: Sequence[Colour], palette_reading: str) -> None:
-        """`pixels` counts each value in all the masks. It is 0 for a palette's unused entries."""
+    def __init__(self, pixels: Mapping[Value, int], listed: Sequence[Colour], hold: str) -> None:
+        """`pixels` counts each value in all the masks. It is 0 for a palette's unused entries.
+
+        `listed` and `hold` are `--mask_colours` and `--masks_hold`.
+        """
         self._pixels = {value: number for value, number in pixels.items() if number}
         self._palette = [value for value in pixels if value.form == PALETTE]
         self._keys = self._colours()  # values with the same key are one class
         self._palette_names: dict[Colour, Colour] = {}  # each index's colour, where indices are the keys
-        self._read_narrow_forms()
-        if self._of_form(PALETTE):
-            self._read_palettes(palette_reading)
+        self._read_16_bits()
+        if hold == "ids":
+            self._read_as_ids()
+        elif hold == "auto":
+            self._read_few_bits()
+            self._read_palettes()
         self.names: list[Colour]
-        ids = self._number_listed(listed) if listed else self._number()
+        ids = self._number_listed(listed) if listed else self._number(hold)
         self.ids = {value: ids[key] for value, key in self._keys.items()}
         if not listed:
             self._check_for_smoothing()
             self._check_that_forms_agree()
-        if len(ids) == 1:
-            log.warning("Every pixel of the masks is %s, so they mark nothing. Check that they are the masks.", *ids)
+        if len(set(self.ids.values())) == 1:
+            log.warning(
+                "The masks hold one value, %s, so they mark nothing. Check the files.", next(iter(self.ids)).colour
+            )
 
     def _of_form(self, *forms: str) -> list[Value]:
         return [value for value in self._pixels if value.form in forms]
@@ -78,11 +85,13 @@ class MaskClasses:
         black_paint = "#000000" if WHITE in paints else WHITE
         return colours | dict.fromkeys(transparent, BLACK) | dict.fromkeys(black, black_paint)
 
-    def _read_narrow_forms(self) -> None:
-        """Masks of other depths than 8 bits hold either grey levels or ids. The other masks tell which."""
+    def _read_16_bits(self) -> None:
         deep = self._of_form(SIXTEEN_BITS)
         if any(value.number != int(value.colour) * 257 for value in deep):  # 8-bit grey is widened by that factor
             self._use_numbers(deep)
+
+    def _read_few_bits(self) -> None:
+        """Masks of under 8 bits hold either grey levels or ids. The other masks tell which."""
         others = self._keys_outside(FEW_BITS, BOOLEAN, PALETTE)
         if are_class_ids(others | {0}):
             self._use_numbers(self._of_form(FEW_BITS, BOOLEAN))
@@ -94,58 +103,65 @@ class MaskClasses:
         elif WHITE not in self._keys_outside(BOOLEAN):
             self._use_numbers(self._of_form(BOOLEAN))
 
-    def _read_palettes(self, reading: str) -> None:
+    def _read_palettes(self) -> None:
         """A palette's indices are kept where all files agree on them. Otherwise they mean nothing."""
         used = self._of_form(PALETTE)
         colours = {self._keys[value] for value in used}
-        if reading == "ids":
-            return self._use_numbers(used)
-        if reading == "colours" or are_class_ids(colours):
-            return None
-        pairs = {(value.number, self._keys[value]) for value in used}
+        if not used or are_class_ids(colours):  # a GIF stores grey ids in a palette
+            return
+        pairs = {(value.number, self._keys[value]) for value in used if value.number is not None}
         indices = {index for index, _ in pairs}
-        others = self._keys_outside(PALETTE)
-        others_hold_ids = are_class_ids(others | {0})
         entries = {(value.number, value.colour) for value in self._palette if value.number in indices}
-        if len(pairs) == len(indices) == len(colours):
-            names: dict[Colour, Colour] = {index: colour for index, colour in pairs if index is not None}
-            has_border = names.get(IGNORED) == VOC_BORDER
-            if others_hold_ids:
-                self._use_numbers(used)
-            elif all(names.get(key) == key for key in others) or (has_border and others <= colours):
-                index_of = {colour: index for index, colour in names.items()}
-                self._keys = {value: index_of[key] for value, key in self._keys.items()}
-                self._palette_names = names
-        elif len(entries) == len(indices) and (others_hold_ids or others <= {0}):
+        others = self._keys_outside(PALETTE)
+        others_hold_ids = are_class_ids(others | {0}) or (others <= indices and not others <= colours | {0, WHITE})
+        is_one_to_one = len(pairs) == len(indices) == len(colours)
+        is_one_palette = len(entries) == len(indices)
+        if is_one_to_one and others_hold_ids:
+            self._use_numbers(used)
+        elif is_one_to_one:
+            self._keep_indices(dict(pairs), others)
+        elif is_one_palette and (others_hold_ids or others <= {0}):
             self._use_numbers(used)
             log.warning(
                 "The masks' palette gives several indices one colour. Each index is read as a class. "
-                "To make each colour a class, pass --mask_palette colours."
+                "To make each colour a class, pass --masks_hold colours."
             )
         elif others_hold_ids:
             raise InputError(
                 "Some masks hold class ids, and others have palettes that differ from file to file. If their indices "
-                "are those ids, pass --mask_palette ids. If not, save all the masks in one way."
+                "are those ids, pass --masks_hold ids. If not, save all the masks in one way."
             )
         else:
             log.warning(
-                "The masks' palettes differ from file to file, so each colour is read as a class. "
-                "If the indices are the classes, pass --mask_palette ids."
+                "The masks' palettes disagree on their indices, so each colour is read as a class. "
+                "If the indices are the classes, pass --masks_hold ids."
             )
-        return None
+
+    def _keep_indices(self, palette: dict[Colour, Colour], others: set[Colour]) -> None:
+        """Number the classes by index and name them by colour, unless the masks without a palette would disagree."""
+        index_of = {colour: index for index, colour in palette.items()}
+        is_voc = palette.get(IGNORED) == VOC_BORDER and others <= index_of.keys()
+        if is_voc or all(index_of.get(colour) == colour for colour in others):
+            self._keys = {value: index_of[colour] for value, colour in self._keys.items()}
+            self._palette_names = palette
+
+    def _read_as_ids(self) -> None:
+        self._use_numbers(list(self._pixels))
+        if wrong := [key for key in in_order(self._keys.values()) if key not in (*range(MAX_CLASSES), IGNORED)]:
+            raise InputError(f"The masks hold {wrong[0]}, which is no class id. Leave out --masks_hold ids.")
 
     def _number_listed(self, listed: Sequence[Colour]) -> dict[Colour, int]:
         self.names = list(listed)
         return {key: self.names.index(key) for key in self._keys.values()}
 
-    def _number(self) -> dict[Colour, int]:
+    def _number(self, hold: str) -> dict[Colour, int]:
         """The id of each key."""
         keys = in_order(self._keys.values())
-        has_ids = are_class_ids(keys)
+        has_ids = hold == "ids" or (hold == "auto" and are_class_ids(keys))
         is_ignored = IGNORED in keys and (has_ids or self._palette_names.get(IGNORED) == VOC_BORDER)
         classes = [key for key in keys if not (is_ignored and key == IGNORED)]
         if has_ids:
-            classes = list(range(int(classes[-1]) + 1))
+            classes = list(range(max(map(int, classes), default=0) + 1))
         self.names = self._named(classes) if self._palette_names else classes
         ids = {key: index for index, key in enumerate(classes)}
         return ids | {IGNORED: IGNORED} if is_ignored else ids
@@ -170,13 +186,6 @@ class MaskClasses:
             raise InputError(
                 f"The masks hold {len(keys)} values, so they look smoothed or JPEG-compressed. {LIST_COLOURS}"
             )
-        pixels: dict[Colour, int] = defaultdict(int)
-        for value, key in self._keys.items():
-            pixels[key] += self._pixels[value]
-        total = sum(pixels.values())
-        rare = sum(number < RARE_SHARE * total for number in pixels.values())
-        if rare > max(FEW_CLASSES, len(keys) / 2) and not are_class_ids(keys):
-            log.warning("%d of the classes have few pixels, so the masks may be smoothed. %s", rare, LIST_COLOURS)
 
     def _check_that_forms_agree(self) -> None:
         painted: dict[str, set[Colour]] = defaultdict(set)

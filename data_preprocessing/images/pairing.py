@@ -34,11 +34,10 @@ def _subfolders(folder: Path, *names: str) -> list[Path]:
     return [path for path in _entries(folder) if _folded(path.name) in names and path.is_dir()]
 
 
-def _pictures_by_key(files: list[Path]) -> dict[str, list[Path]]:
+def _by_key(files: list[Path]) -> dict[str, list[Path]]:
     groups = defaultdict(list)
     for file in files:
-        if file.suffix.lower() in PICTURE_KINDS:
-            groups[_key(file)].append(file)
+        groups[_key(file)].append(file)
     return dict(groups)
 
 
@@ -61,14 +60,13 @@ class Pairing:
         by_folder = defaultdict(list)
         for image in images:
             by_folder[image.parent].append(image)
-        mask_of = {}
+        mask_of: dict[Path, Path] = {}
         for folder, members in by_folder.items():
             masks = self._mask_folder(folder, members)
             if masks not in self.folders:
                 self.folders.append(masks)
-            for namesakes in _pictures_by_key(members).values():
+            for namesakes in _by_key(members).values():
                 mask_of |= {image: self._mask(image, namesakes, masks) for image in namesakes}
-            mask_of |= {image: self._mask(image, [image], masks) for image in members if image not in mask_of}
         return [(image, mask_of[image]) for image in images]
 
     def masks_without_an_image(self) -> list[Path]:
@@ -77,7 +75,7 @@ class Pairing:
 
     def _masks_in(self, folder: Path) -> dict[str, list[Path]]:
         if folder not in self._masks:
-            self._masks[folder] = _pictures_by_key(_entries(folder))
+            self._masks[folder] = _by_key([path for path in _entries(folder) if path.suffix.lower() in PICTURE_KINDS])
         return self._masks[folder]
 
     def _mask_folder(self, folder: Path, images: list[Path]) -> Path:

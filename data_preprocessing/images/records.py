@@ -45,7 +45,7 @@ def linked_files(options: Options, path: Path) -> Iterator[Path]:
     """The files that records name instead of holding. They are part of the input."""
     columns = _columns(options, path)
     for _, record in open_records(Preview(options), path).records(columns):
-        for cell in map(record.get, columns):
+        for cell in (record.get(name, {}) for name in columns):
             if _is_picture(cell) and not cell["bytes"] and (linked := _linked_file(cell, path)):
                 yield linked
 

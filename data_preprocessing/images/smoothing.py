@@ -10,6 +10,7 @@ from modelzoo.data_preprocessing.images.colours import BLACK, WHITE, Colour, cha
 USUAL_LEVELS = np.array([0, 128, 255])  # of each channel, in the colours that are recognised without being listed
 MOST_DRIFT = 20  # how far JPEG moves the mean of a flat area
 NOISE = 8  # JPEG's ringing always leaves some values this close to the true one
+MOST_STRAY_PIXELS, FEW_LEVELS = 8, 8
 
 
 def interior(region: np.ndarray, size: int) -> np.ndarray:
@@ -56,20 +57,31 @@ def _explains(colours: list[Colour], pixels: np.ndarray) -> bool:
     # A further class is a patch or a line far from both colours. An edge is far from both too, but lies between them.
     is_far = error > contrast / 3
     is_between = np.logical_and.reduce([~interior((indices != index) | is_far, 5) for index in range(len(colours))])
-    if interior(is_far, 3).any() or (is_far & ~is_between).sum() > NOISE:
+    if interior(is_far, 3).any() or (is_far & ~is_between).sum() > MOST_STRAY_PIXELS:
         return False
     # A class close to one of the two shows in the local mean, in which ripples cancel.
     picture = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
-    drift = np.abs(np.atleast_3d(picture.filter(ImageFilter.BoxBlur(3))) - table[indices]).max(-1)
+    drift = np.abs(np.atleast_3d(np.asarray(picture.filter(ImageFilter.BoxBlur(3)))) - table[indices]).max(-1)
     return all((drift[interior(indices == index, 9)] <= MOST_DRIFT).all() for index in range(len(colours)))
 
 
 def was_jpeg(grey: np.ndarray) -> bool:
     """Whether a losslessly saved mask is black and white with ripples beside both. Real classes fill areas."""
     levels = set(np.flatnonzero(np.bincount(grey.ravel())).tolist())
-    if levels.isdisjoint(range(1, NOISE + 1)) or levels.isdisjoint(range(WHITE - NOISE, WHITE)):
+    if len(levels) > FEW_LEVELS:  # strong compression dims small shapes, and may shift whole blocks a little
+        is_bright, slack = not levels.isdisjoint(range(WHITE - 4 * NOISE, WHITE)), NOISE // 2
+    else:
+        is_bright, slack = WHITE in levels and not levels.isdisjoint(range(WHITE - NOISE, WHITE)), 0
+    if not is_bright or BLACK not in levels or levels.isdisjoint(range(1, NOISE + 1)):
         return False
-    # Strong compression leaves many levels, and may shift whole blocks a little.
-    slack = NOISE // 2 if len(levels) > NOISE else 0
     others = (level for level in levels if BLACK + slack < level < WHITE - slack)
     return not any(interior(grey == level, 5).any() for level in others) and _explains([BLACK, WHITE], grey[..., None])
+
+
+def is_speckled(indices: np.ndarray) -> bool:
+    """Whether a 2-D mask has many values, of which most fill no area. Smoothing of any kind leaves that."""
+    values = np.count_nonzero(np.bincount(indices.ravel()))
+    if values <= FEW_LEVELS:
+        return False
+    is_flat = (indices[:-1, :-1] == indices[1:, :-1]) & (indices[:-1, :-1] == indices[:-1, 1:])
+    return bool(len(np.unique(indices[:-1, :-1][interior(is_flat, 3)])) < values / 2)

@@ -14,9 +14,10 @@ from modelzoo.data_preprocessing.images.arrays import channels_first, resized_im
 from modelzoo.data_preprocessing.images.colours import IGNORED, parse_colours
 from modelzoo.data_preprocessing.images.decoding import PICTURE_KINDS, UPRIGHT, BrokenPair, File, Picture, decode
 from modelzoo.data_preprocessing.images.mask_classes import MaskClasses
-from modelzoo.data_preprocessing.images.masks import JPEG, Mask, Value, read_mask
+from modelzoo.data_preprocessing.images.masks import JPEG, LIST_COLOURS, Mask, Value, read_mask
 from modelzoo.data_preprocessing.images.pairing import MASK_FOLDERS, Pairing
 from modelzoo.data_preprocessing.images.records import RECORD_KINDS, Pair, linked_files, read_pairs
+from modelzoo.data_preprocessing.images.smoothing import is_speckled
 from modelzoo.data_preprocessing.options import Options
 from modelzoo.data_preprocessing.reading.files import kind_of, one_format, split_named
 from modelzoo.data_preprocessing.reading.reader import Preview, Reader
@@ -60,7 +61,7 @@ class Segmentation(Task):
         self.pairing = Pairing(options.mask_dir)
         self.listed_colours = parse_colours(options.mask_colours) if options.mask_colours else []
         self.classes: MaskClasses | None = None
-        self.thresholded = 0
+        self.thresholded = 0  # masks
 
     def find_inputs(self) -> dict[str, list[Any]]:
         self.inputs = super().find_inputs()
@@ -130,6 +131,8 @@ class Segmentation(Task):
         if pair.mask:
             mask_picture = decode(pair.mask)
             mask = read_mask(mask_picture, pair.mask.place, self.listed_colours)
+            if mask.indices.ndim == 2 and not self.listed_colours and is_speckled(mask.indices):
+                counts[f"speckled/{pair.mask.place}"] += 1
             if picture.orientation != mask_picture.orientation:
                 rotated = pair.mask.place if picture.orientation == UPRIGHT else pair.image.place
         image = channels_first(picture.pixels(), mask.indices.shape if mask else None)
@@ -174,15 +177,23 @@ class Segmentation(Task):
             return
         pixels = dict.fromkeys(_counted(counts, "unused"), 0) | _counted(counts, "value")
         values = {Value(*json.loads(key)): number for key, number in sorted(pixels.items())}
-        self.classes = MaskClasses(values, self.listed_colours, self.options.mask_palette)
+        self.classes = MaskClasses(values, self.listed_colours, self.options.masks_hold)
         self.thresholded = counts["masks/thresholded"]
+        self._warn_of_masks(self.classes, counts)
+
+    def _warn_of_masks(self, classes: MaskClasses, counts: Counter[str]) -> None:
+        if speckled := list(_counted(counts, "speckled")):
+            log.warning(
+                "Many values fill no area in %s, so the masks may be smoothed. %s", listing(speckled, 4), LIST_COLOURS
+            )
         if self.thresholded:
-            log.warning("Thresholded %s that JPEG had smoothed, into two classes.", count(self.thresholded, "mask"))
-        is_ignored = IGNORED in self.classes.ids.values()
-        if is_ignored and counts["masks/only white"] and not counts["masks/white among others"]:
+            log.warning("Thresholded %s into two classes.", count(self.thresholded, "JPEG or smoothed mask"))
+        is_ignored = IGNORED in classes.ids.values()
+        is_white_alone = counts["masks/only white"] and not counts["masks/white among others"]
+        if is_ignored and is_white_alone and self.options.masks_hold == "auto":
             log.warning(
                 "Some masks hold class ids, and others only 0 and 255. Beside ids, 255 marks pixels that do not count. "
-                "If it is a class, save it as that class's id."
+                "If it is a class, save it as that class's id, or to give it its own, pass --masks_hold colours."
             )
 
     def _settle_layout(self, layouts: list[Layout]) -> None:
@@ -247,7 +258,7 @@ class Segmentation(Task):
         if unpaired := self.pairing.masks_without_an_image():
             entries["masks_without_an_image"] = listing((mask.name for mask in unpaired), MAX_NAMES)
         if self.thresholded:
-            entries["thresholded"] = f"{count(self.thresholded, 'mask')} in all splits, which JPEG had smoothed"
+            entries["thresholded"] = f"{count(self.thresholded, 'JPEG or smoothed mask')} in all splits"
         if self.classes:
             entries["classes"] = [
                 f"{name} is class {index}: {count(writer.counts[f'pixels of class {index}'], 'pixel')}"
