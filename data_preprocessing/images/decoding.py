@@ -1,7 +1,6 @@
 """A file's pixels, at their own depth. Pillow reads most files, but cuts colour to 8 bits, so deep ones go elsewhere."""
 
 import io
-import struct
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,17 +13,6 @@ UPRIGHT = 1  # the EXIF orientation of pixels that are stored as they are shown
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _TIFF_JPEG_COMPRESSIONS = (6, 7)
 _TIFF_ALPHA_SAMPLES = (1, 2)
-_DECODER_ERRORS = (
-    OSError,
-    ValueError,
-    EOFError,
-    SyntaxError,
-    RuntimeError,
-    LookupError,
-    TypeError,
-    struct.error,
-    Image.DecompressionBombError,
-)
 
 
 class BrokenPair(Exception):
@@ -65,7 +53,7 @@ def decode(file: File) -> Picture:
     """By the file's content, whatever its ending."""
     try:
         picture = _decode(file.data)
-    except _DECODER_ERRORS as error:
+    except Exception as error:  # on damaged bytes, the decoders raise errors of nearly every type
         raise BrokenPair(f"{file.place} cannot be read as an image ({type(error).__name__}). Save it again.") from error
     if len({(page.pixels.shape, page.pixels.dtype) for page in picture.pages}) > 1:
         raise BrokenPair(f"The pages of {file.place} differ in size or type. Save it without the odd ones.")

@@ -74,16 +74,26 @@ class MaskClasses:
         """Each value's colour, with transparency as the background, which is named as black is."""
         colours = {value: value.colour for value in self._pixels}
         transparent = [value for value in self._pixels if value.is_transparent]
-        forms = {value.form for value in transparent}
-        opaque = [value for value in self._of_form(*forms) if not value.is_transparent]
-        black = [value for value in opaque if value.colour == BLACK]
-        paints = {value.colour for value in opaque}
+        black = [value for value in self._pixels if value.is_paint and value.colour == BLACK]
+        paints = {value.colour for value in self._pixels if value.is_paint}
         hidden = {value.colour for value in transparent}
-        is_mostly_black = sum(map(self._pixels.__getitem__, black)) > sum(map(self._pixels.__getitem__, transparent))
+        is_mostly_black = self._area(black) > self._area(transparent)
         if is_mostly_black and (paints != {BLACK} or BLACK not in hidden):
-            return colours  # black is the background, and the colours tell the rest apart
+            log.warning(
+                "The masks have transparent parts, but more opaque black, which is taken for the background. "
+                "If black is paint, save the masks without transparency, and with that paint in another colour."
+            )
+            return colours
+        if black and any(value.colour == BLACK and value not in (*black, *transparent) for value in self._pixels):
+            log.warning(
+                "Black is paint in the partly transparent masks, and the background in the opaque ones. "
+                "If it is one class, save all the masks without transparency."
+            )
         black_paint = "#000000" if WHITE in paints else WHITE
         return colours | dict.fromkeys(transparent, BLACK) | dict.fromkeys(black, black_paint)
+
+    def _area(self, values: list[Value]) -> int:
+        return sum(self._pixels[value] for value in values)
 
     def _read_16_bits(self) -> None:
         deep = self._of_form(SIXTEEN_BITS)

@@ -24,6 +24,7 @@ class Value(NamedTuple):
     colour: Colour
     number: int | None = None
     is_transparent: bool = False
+    is_paint: bool = False  # opaque, in a mask that is partly transparent
 
 
 @dataclass
@@ -116,8 +117,12 @@ def _eight_bit_colour(pixels: np.ndarray, place: str) -> np.ndarray:
 
 
 def _palette(indices: np.ndarray, palette: np.ndarray) -> Mask:
-    entries = enumerate(palette[: int(indices.max()) + 1].tolist())
-    return Mask(indices, [Value(PALETTE, colour_name(*rgb), index, not alpha) for index, (*rgb, alpha) in entries])
+    is_layer = not palette[indices, 3].all()
+    values = [
+        Value(PALETTE, colour_name(*rgb), index, is_transparent=not alpha, is_paint=is_layer and alpha > 0)
+        for index, (*rgb, alpha) in enumerate(palette[: int(indices.max()) + 1].tolist())
+    ]
+    return Mask(indices, values)
 
 
 def _is_layer(pixels: np.ndarray, alpha: np.ndarray) -> bool:
@@ -151,4 +156,5 @@ def _layer(pixels: np.ndarray, painted: np.ndarray, place: str) -> Mask:
     hidden = pixels[~painted]
     is_uniform = len(hidden) and (hidden == hidden[0]).all()
     hidden_colour = _distinct_colours(hidden[:1], place)[0][0] if is_uniform else BLACK
-    return Mask(indices, [*(Value(LAYER, colour) for colour in colours), Value(LAYER, hidden_colour, None, True)])
+    values = [Value(LAYER, colour, is_paint=True) for colour in colours]
+    return Mask(indices, [*values, Value(LAYER, hidden_colour, is_transparent=True)])

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageColor
 from torch.utils.data import DataLoader
 
 from modelzoo.errors import InputError, MissingData
@@ -99,15 +99,27 @@ class Scans(BatchDataset):
 
     def prediction_records(self, outputs: Iterator[Output], folder: Path, info: DataInfo) -> Iterator[Record]:
         (folder / "masks").mkdir(exist_ok=True)
+        palette = _palette(info)
         for output in outputs:
             for row, mask in zip(output.rows.tolist(), output.result.numpy(), strict=True):
                 name = Path(self.shards.example(row).get("name", "image")).name
-                path = _save_mask(mask, folder / "masks", f"{self.first_row + row:05d}_{name}")
+                path = _save_mask(mask, palette, folder / "masks", f"{self.first_row + row:05d}_{name}")
                 pixels = np.bincount(mask.ravel(), minlength=self.model.num_classes)
                 yield {"image": name, "mask": str(path), "pixels_by_class": pixels.tolist()}
 
 
-def _save_mask(mask: np.ndarray, folder: Path, stem: str) -> Path:
+def _palette(info: DataInfo) -> np.ndarray:
+    """Each class in the colour that it had in training, so that predicted masks can be preprocessed as true ones."""
+    palette = PALETTE.copy()
+    for index, name in enumerate(() if info.classes.are_bare else info.classes.names):
+        if name in range(256):
+            palette[index] = name
+        elif str(name).startswith("#"):
+            palette[index] = ImageColor.getrgb(str(name))
+    return palette
+
+
+def _save_mask(mask: np.ndarray, palette: np.ndarray, folder: Path, stem: str) -> Path:
     """As a palette PNG whose values are class ids, or as a .npy file for a volume."""
     is_volume = mask.ndim == 3
     path = folder / f"{stem}.{'npy' if is_volume else 'png'}"
@@ -116,7 +128,7 @@ def _save_mask(mask: np.ndarray, folder: Path, stem: str) -> Path:
             np.save(file, mask)
         else:
             picture = Image.fromarray(mask)
-            picture.putpalette(PALETTE.tobytes())
+            picture.putpalette(palette.tobytes())
             picture.save(file, "PNG")
     return path
 

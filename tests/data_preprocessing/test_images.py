@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tifffile
+from helpers import tiny, train
 from PIL import Image, ImageOps
 
 from modelzoo.common.data.classes import Classes
@@ -199,9 +200,25 @@ def test_black_paint_is_a_class_beside_other_paint():
     assert names == [0, 255, "#000000"] and (labels == painted(THREE, 0, 2, 1)).all()
 
 
-def test_a_black_background_stays_one_beside_a_transparent_corner():
+def test_a_black_background_stays_one_beside_a_transparent_corner(capsys):
     write(saved(painted(THREE, (*BLACK, 255), (*RED, 255), (*BLACK, 0))))
-    assert (read()[1] == DISC).all()
+    assert (read()[1] == DISC).all() and "taken for the background" in warnings(capsys)
+
+
+def test_a_background_that_is_transparent_in_only_some_palettes_is_one_class():
+    picture = indexed(DISC, BLACK, RED)
+    write(saved(picture), saved(picture, transparency=0), saved(picture, "gif", transparency=0))
+    names, labels = read()
+    assert names == [0, "#ff0000"] and (labels == DISC).all()
+
+
+def test_predicted_masks_have_the_colours_of_the_true_ones():
+    write(*[saved(painted(THREE, (9, 9, 9), BLUE, RED))] * 2)
+    read()
+    params = tiny("unet", "train_input.data_dir=out", "eval_input.data_dir=out", "train_input.batch_size=2")
+    folder = train("unet", params, 1).model_dir
+    train("unet", params, mode="predict", model_dir=folder)
+    assert Image.open(folder / "masks/00000_0.png").getpalette()[:9] == [9, 9, 9, *BLUE, *RED]
 
 
 def test_classes_in_alpha_are_refused_until_saved_as_grey():
