@@ -56,15 +56,20 @@ class Classes:
     def are_bare(self) -> bool:
         return all(str(name) in (str(index), f"LABEL_{index}") for index, name in enumerate(self.names))
 
+    def _keys(self) -> list[str]:
+        """The names as they are compared. The first release named a 16-bit grey by its 16 bits, and not by its 8."""
+        is_16_bit = [isinstance(name, int) and name > 255 and name % 257 == 0 for name in self.names]
+        return [str(int(name) // 257 if is_wide else name) for name, is_wide in zip(self.names, is_16_bit, strict=True)]
+
     def _ids_by_name(self, other: "Classes") -> list[int | None]:
         """Case counts only where either side has two names that differ in nothing else."""
-        folded = [[str(name).casefold() for name in side.names] for side in (self, other)]
-        is_ambiguous = any(
-            len(set(keys)) < len(set(side.names)) for keys, side in zip(folded, (self, other), strict=True)
-        )
-        ours, theirs = ([str(name) for name in side.names] for side in (self, other)) if is_ambiguous else folded
-        ids = {name: index for index, name in reversed(list(enumerate(theirs)))}
-        return [index if theirs[index : index + 1] == [name] else ids.get(name) for index, name in enumerate(ours)]
+        sides = [self._keys(), other._keys()]
+        if all(len({key.casefold() for key in keys}) == len(set(keys)) for keys in sides):
+            sides = [[key.casefold() for key in keys] for keys in sides]
+        ours, theirs = sides
+        first_ids = {key: index for index, key in reversed(list(enumerate(theirs)))}
+        # A head may have one name twice, and must still match itself.
+        return [index if theirs[index : index + 1] == [key] else first_ids.get(key) for index, key in enumerate(ours)]
 
     def meet_by_position(self, other: "Classes") -> bool:
         """Whether one side has no names to go by, so that our ids are taken to be the other's."""

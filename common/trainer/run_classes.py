@@ -92,6 +92,8 @@ def _no_class(data: Classes, known: Classes, key: str, size: int, is_head_final:
             f"{key} is {size}, but {(known or data).source} has {needed} {data.noun}s. Set it to that number."
         )
     problem = f"{data.source} has the {data.noun} {unknown[0]!r}, and {known.source} has no such class ({known})."
+    if known.are_bare and data.asset != LABELS:
+        problem += " If the masks' palette only illustrates class ids, preprocess them with --masks_hold ids."
     if is_head_final:
         fix = "To learn it, start a new run from these weights with --load_checkpoint_states model"
         return InputError(f"{problem} Rename it in the data, if it is one of those. {fix}, in another --model_dir.")

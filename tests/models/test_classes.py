@@ -16,7 +16,7 @@ from sklearn import metrics
 from twins import command, printed, refusal, save_twin, shards
 
 from modelzoo.cli.main import main
-from modelzoo.common.data.classes import Classes
+from modelzoo.common.data.classes import MASK_VALUES, Classes
 from modelzoo.common.pytorch.metrics import CorrelationMetric
 from modelzoo.models import load
 from modelzoo.models.bert.classifier.metrics import ClassScores, LabelSetScores
@@ -304,6 +304,10 @@ def test_a_fork_that_does_not_declare_its_head_is_told_how_to_order_its_labels(c
     message = refusal(capsys, command, "bert/classifier", *ONE_STEP, train=shards("classify", text, "data"), sets=sets)
     command("bert/classifier", *ONE_STEP, train=shards("classify", text, "again", *message.split()[-2:]), sets=sets)
     torch.testing.assert_close(load("run").classifier.weight, theirs.classifier.weight)
+
+
+def test_the_first_releases_name_for_16_bit_white_is_todays():
+    assert Classes((255,), MASK_VALUES).ids_in(Classes((0, 32896, 65535), MASK_VALUES)) == [2]
 
 
 def scored(metric, *columns):
