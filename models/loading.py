@@ -61,11 +61,10 @@ def _hugging_face_name(source: Foreign) -> str:
         types = (one.model_type for conversion in conversions.values() for one in (conversion, *conversion.relatives))
         supported = ", ".join(dict.fromkeys(types))
         raise InputError(f"{source.path} is a {model_type} model. Of Hugging Face's, {supported} are supported.")
-    if not source.architecture:  # older configs do not name the class
-        has_head = any(name.startswith(("cls.", "lm_head.", "vocab_")) for name in source.shapes)
-        return takers[0] if has_head else takers[-1]
+    # Older configs do not name the class. A conversion with several tasks tells it from the weights.
+    saved_class = StoredModel.of(source, conversions[takers[0]]).settings.get("saved_class", source.architecture)
     for name in takers:
-        if re.fullmatch(CATALOG[name].hugging_face or "", source.architecture):
+        if not saved_class or re.fullmatch(CATALOG[name].hugging_face or "", saved_class):
             return name
     raise InputError(
         f"{source.path} is a {source.architecture}, which is unsupported. To start a run from the weights that it shares "

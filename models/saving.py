@@ -7,11 +7,11 @@ from typing import Any
 
 import tokenizers
 from safetensors.torch import save_file
+from tokenizers.pre_tokenizers import ByteLevel
 from tokenizers.processors import TemplateProcessing
 
 from modelzoo.common.checkpoints import file
 from modelzoo.common.data.tokenizer import Tokenizer
-from modelzoo.common.data.tokenizer_settings import SETTINGS
 from modelzoo.common.model_spec import ModelOffer
 from modelzoo.common.pytorch.generation_config import GENERATION_CONFIG, GenerationConfig
 from modelzoo.console import log
@@ -55,7 +55,7 @@ def write_hugging_face(opened: Opened, assets: dict[str, str], folder: Path) -> 
     partial.mkdir(parents=True)
     try:
         if "tokenizer.json" in assets:
-            ids = _write_tokenizer(assets, conversion.model_type, partial)
+            ids = _write_tokenizer(assets, config, partial)
             config |= {key: index for key, index in ids.items() if config.get(key) is None}
         else:
             log.warning("The source has no tokenizer, so the folder has none. Add one with --tokenizer.")
@@ -68,15 +68,20 @@ def write_hugging_face(opened: Opened, assets: dict[str, str], folder: Path) -> 
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write_tokenizer(assets: dict[str, str], model_type: str | None, folder: Path) -> dict[str, Any]:
+def _write_tokenizer(assets: dict[str, str], config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Returns the token ids that belong in config.json."""
-    tokenizer = Tokenizer.from_assets(assets)
+    tokenizer, model_type = Tokenizer.from_assets(assets), config["model_type"]
     backend = tokenizers.Tokenizer.from_str(tokenizer.definition)
-    settings = json.loads(assets.get(SETTINGS, "{}")) | {
+    settings = tokenizer.settings | {
         "tokenizer_class": "PreTrainedTokenizerFast",
         **tokenizer.config,
     }
-    settings["model_input_names"] = ["input_ids", *["token_type_ids"] * (model_type == "bert"), "attention_mask"]
+    settings.setdefault(
+        "model_input_names", ["input_ids", *["token_type_ids"] * (model_type == "bert"), "attention_mask"]
+    )
+    is_tagger = "".join(config.get("architectures", ())).endswith("ForTokenClassification")
+    if is_tagger and isinstance(backend.pre_tokenizer, ByteLevel):  # our taggers see a space before every word
+        backend.pre_tokenizer.add_prefix_space = settings["add_prefix_space"] = True
     eos = tokenizer.roles.get("eos")
     ids = {"eos_token_id": eos, "bos_token_id": tokenizer.roles.get("bos"), "pad_token_id": tokenizer.roles.get("pad")}
     if model_type == "gpt2":
@@ -95,7 +100,7 @@ def _write_tokenizer(assets: dict[str, str], model_type: str | None, folder: Pat
 
 
 def _write_generation_config(assets: dict[str, str], config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The settings that came with the weights, with today's token ids. Returns those that config.json still lacks."""
+    """The settings that came with the weights, with today's token ids. Returns the ids for config.json."""
     stored = json.loads(assets.get(GENERATION_CONFIG, "{}"))
     stored.pop("_from_model_config", None)  # which lets transformers make the file again from config.json
     ids = {key: index for key, index in config.items() if key.endswith("_token_id") and index is not None}
@@ -104,4 +109,4 @@ def _write_generation_config(assets: dict[str, str], config: dict[str, Any], fol
     stop_ids = GenerationConfig.from_assets(assets, "the model").stop_ids(ids.get("eos_token_id"))
     stops = {"eos_token_id": stop_ids if len(stop_ids) > 1 else stop_ids[0]} if stop_ids else {}
     write_json(folder / GENERATION_CONFIG, ids | stored | stops)
-    return ids
+    return ids | stops

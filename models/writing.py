@@ -1,7 +1,6 @@
 """Writing text with an opened model, as its tokenizer and its generation settings say."""
 
 import inspect
-import json
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ import torch
 from torch import nn
 
 from modelzoo.common.data.tokenizer import Tokenizer
-from modelzoo.common.data.tokenizer_settings import SETTINGS
 from modelzoo.common.model_spec import ModelOffer
 from modelzoo.common.pytorch.generation import Sampling, generate_tokens
 from modelzoo.common.pytorch.generation_config import GenerationConfig
@@ -34,7 +32,7 @@ class Writer:
         self._decoding, self._config = offer.decoding, offer.config
         self.tokenizer = Tokenizer.from_assets(assets, name)
         self.tokenizer.backend.encode_special_tokens = False  # one typed in a prompt is meant
-        self._adds_bos = self.tokenizer.adds_bos or json.loads(assets.get(SETTINGS, "{}")).get("add_bos_token")
+        self._adds_bos = self.tokenizer.adds_bos or self.tokenizer.settings.get("add_bos_token")
         generation = GenerationConfig.from_assets(assets, name)
         self.generation = generation if keeps_rules else generation.without_rules()
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -43,17 +41,16 @@ class Writer:
     def prompt(self, text: str) -> Prompt:
         ids = self.tokenizer.encode(text.encode(errors="replace").decode())
         if inspect.signature(self._decoding).parameters:  # an encoder reads the prompt
-            first = getattr(self._config, "decoder_start_token_id", None)
-            start = self.tokenizer.decoder_start_id if first is None else first
+            stated = (self.generation.decoder_start_token_id, getattr(self._config, "decoder_start_token_id", None))
+            start = next((index for index in stated if index is not None), self.tokenizer.decoder_start_id)
             return Prompt([*ids, self.tokenizer.id_of("eos")], [start], [])
         if self._adds_bos and "bos" in self.tokenizer.roles:
             return Prompt([], [self.tokenizer.roles["bos"], *ids], ids)
         return Prompt([], ids or [self._empty_start()], ids)
 
     def _empty_start(self) -> int:
-        """A config may still have GPT-2's start id, which a smaller vocabulary lacks."""
         own = self.generation.bos_token_id
-        return own if own is not None and 0 <= own < self.tokenizer.vocab_size else self.tokenizer.id_of("eos")
+        return own if own is not None and own >= 0 else self.tokenizer.id_of("eos")
 
     @torch.inference_mode()
     def write(self, prompt: Prompt, max_new_tokens: int, sampling: Sampling) -> Iterator[int]:

@@ -18,8 +18,8 @@ from torch import Tensor
 from modelzoo.common import hub
 from modelzoo.common.data.tokenizer import Tokenizer
 from modelzoo.common.data.tokenizer_files import UnsupportedTokenizer, folder_assets
-from modelzoo.common.data.tokenizer_settings import SETTINGS, carried_settings
-from modelzoo.common.pytorch.generation_config import GENERATION_CONFIG, generation_keys
+from modelzoo.common.data.tokenizer_settings import SETTINGS
+from modelzoo.common.pytorch.generation_config import GENERATION_CONFIG, generation_keys, within_vocabulary
 from modelzoo.console import log
 from modelzoo.errors import InputError, import_extra
 from modelzoo.os_errors import check_readable, raise_if_unreadable
@@ -55,7 +55,8 @@ class Foreign:
     @property
     def label_assets(self) -> dict[str, str]:
         names = {int(index): name for index, name in (self.config.get("id2label") or {}).items()}
-        if not names or "Classification" not in self.architecture:  # every config may have the key, used or not
+        has_head = any(name.startswith("classifier.") for name in self.shapes)
+        if not (names and has_head):  # every config may have the key, used or not
             return {}
         return {"labels.json": json.dumps([str(names.get(index, f"LABEL_{index}")) for index in range(len(names))])}
 
@@ -71,13 +72,14 @@ class Foreign:
             log.warning("The model's tokenizer is left out. %s", error)
             found = {}
         if found:
-            assets |= Tokenizer.from_assets(found, self.path).assets
-            settings = carried_settings(json.loads(found["tokenizer_config.json"]))
+            tokenizer = Tokenizer.from_assets(found, self.path)
+            assets |= tokenizer.assets
+            settings = tokenizer.settings
             if template := self.folder.find("chat_template.jinja"):
                 settings["chat_template"] = template.read_text(encoding="utf-8")
             assets |= {SETTINGS: json.dumps(settings)} if settings else {}
         if generation := self.folder.read_json(GENERATION_CONFIG) or generation_keys(self.config):
-            assets[GENERATION_CONFIG] = json.dumps(generation)
+            assets[GENERATION_CONFIG] = json.dumps(within_vocabulary(generation, self.config.get("vocab_size")))
         return assets
 
 

@@ -37,4 +37,7 @@ class StoredModel:
 
     def head_classes(self, size: int) -> Classes:
         """The classes of its head, which has that size. If they came without names, they are bare."""
-        return self.classes or Classes(tuple(map(str, range(size))), source=self.path)
+        # The first release kept the names of a head that a run had replaced with a smaller one.
+        if 0 < len(self.classes) <= size:
+            return self.classes
+        return Classes(tuple(map(str, range(size))), source=self.path)

@@ -1,7 +1,7 @@
 """Class names, and matching one list of them to another. An id means nothing without its name."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,23 +19,24 @@ class Classes:
     """The name of each class id: a label, or a mask's grey level or colour.
 
     Names that only count from 0, or from `LABEL_0` as transformers' defaults do, are *bare*. They say nothing of what
-    a class is, so they can meet real names only by position.
+    a class is, so they can meet real names only by position. Data that has the numbers 1 and 3 gets the bare names 0
+    to 3, and 0 and 2 are then *gaps*: no row has them, so no other list needs them.
     """
 
     names: tuple[Name, ...] = ()
     asset: str = LABELS
     source: str = "the data"  # for messages
+    gaps: frozenset[Name] = frozenset()
 
     @classmethod
-    def from_assets(cls, assets: Mapping[str, str], source: str) -> "Classes":
+    def from_assets(cls, assets: Mapping[str, str], source: str, gaps: Iterable[Name] = ()) -> "Classes":
         asset = MASK_VALUES if MASK_VALUES in assets else LABELS
-        return cls(tuple(json.loads(assets.get(asset, "[]"))), asset, source)
+        return cls(tuple(json.loads(assets.get(asset, "[]"))), asset, source, frozenset(gaps))
 
     @classmethod
     def from_manifest(cls, manifest: Mapping[str, Any], source: str) -> "Classes":
-        if "mask_values" in manifest:
-            return cls(tuple(manifest["mask_values"]), MASK_VALUES, source)
-        return cls(tuple(manifest.get("labels") or ()), LABELS, source)
+        key, asset = ("mask_values", MASK_VALUES) if "mask_values" in manifest else ("labels", LABELS)
+        return cls(tuple(manifest.get(key) or ()), asset, source, frozenset(manifest.get("class_gaps", ())))
 
     def __len__(self) -> int:
         return len(self.names)
@@ -74,7 +75,7 @@ class Classes:
     def meet_by_position(self, other: "Classes") -> bool:
         """Whether one side has no names to go by, so that our ids are taken to be the other's."""
         ids = self._ids_by_name(other)
-        if not other or None not in ids:
+        if not other or not self._without_id(ids):
             return False
         if self.are_bare:  # unless the other's names are numbers too, in other places
             return all(found in (None, index) for index, found in enumerate(ids))
@@ -87,12 +88,19 @@ class Classes:
         return self._ids_by_name(other)
 
     def unknown_to(self, other: "Classes") -> list[Name]:
-        return [name for name, index in zip(self.names, self.ids_in(other), strict=True) if index is None]
+        return self._without_id(self.ids_in(other))
+
+    def _without_id(self, ids: list[int | None]) -> list[Name]:
+        return [name for name, index in zip(self.names, ids, strict=True) if index is None and name not in self.gaps]
 
     def extended(self, other: "Classes") -> "Classes":
         """Our classes under their own ids, then those that only the other has. Bare names give way to real ones."""
         if not self or (self.are_bare and not other.are_bare and other.meet_by_position(self)):
             return other
+        if self.are_bare and other.are_bare:
+            names = (*self.names, *other.names[len(self) :])
+            used = {name for side in (self, other) for name in side.names if name not in side.gaps}
+            return replace(self, names=names, gaps=frozenset(names) - used)
         return replace(self, names=(*self.names, *other.unknown_to(self)))
 
     def merged(self, other: "Classes") -> "Classes":
@@ -108,6 +116,8 @@ class Classes:
                     f"{bare.source} numbers its classes ({bare}) and {named.source} has {named.noun}s ({named}), so "
                     "nothing says which are the same. Write them the same way in both, and preprocess again."
                 )
+            if bare.gaps:
+                return named.extended(bare)
         return self.extended(other)
 
     def for_new_task(self, data: "Classes", most: int | None) -> tuple["Classes", list[int | None]]:
@@ -121,7 +131,7 @@ class Classes:
             is_same_task = len(data) == len(self)
         else:
             shared = [name for name, index in zip(data.names, ids, strict=True) if index is not None]
-            is_same_task = 0 < len(shared) == len(data) or any(name not in _BACKGROUND for name in shared)
+            is_same_task = bool(shared and not data.unknown_to(self)) or any(name not in _BACKGROUND for name in shared)
         if not is_same_task:
             return data, [None] * len(data)
         both = self.extended(data)

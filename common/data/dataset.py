@@ -88,7 +88,9 @@ class BatchDataset(Dataset[Any]):
         if not self.renumbers:
             return refuse_other_ids(own, classes)
         ids = own.ids_in(classes)
-        self.class_ids = None if ids == list(range(len(ids))) else np.array(ids)
+        self.class_ids = (
+            None if ids == list(range(len(ids))) else np.array([index or 0 for index in ids])
+        )  # None is a gap
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         """Each sample's real tokens, for `group_by_length`."""

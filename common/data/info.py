@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
-from modelzoo.common.data.classes import LABELS, MASK_VALUES, Classes
+from modelzoo.common.data.classes import LABELS, MASK_VALUES, Classes, Name
 from modelzoo.common.data.tokenizer import ASSETS, Tokenizer, covering, split_alike
 from modelzoo.console import log
 from modelzoo.errors import InputError
@@ -37,6 +37,7 @@ class DataInfo:
     sizes: Mapping[str, int] = field(default_factory=dict)  # what a model needs for it, such as `num_classes`
     texts: Mapping[int, Texts] = field(default_factory=dict)  # by the `source` feature of a batch
     fingerprints: tuple[str, ...] = ()  # of each folder's content
+    class_gaps: frozenset[Name] = frozenset()  # the class numbers that no row has: see `Classes`
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -48,7 +49,7 @@ class DataInfo:
 
     @cached_property
     def classes(self) -> Classes:
-        return Classes.from_assets(self.assets, self.source)
+        return Classes.from_assets(self.assets, self.source, self.class_gaps)
 
     @property
     def labels(self) -> list[str]:
@@ -57,7 +58,7 @@ class DataInfo:
 
     def with_classes(self, classes: Classes) -> "DataInfo":
         others = {name: text for name, text in self.assets.items() if name not in (LABELS, MASK_VALUES)}
-        return replace(self, assets=others | classes.assets)
+        return replace(self, assets=others | classes.assets, class_gaps=classes.gaps)
 
     def merged(self, other: "DataInfo") -> "DataInfo":
         """The meaning of both data sets together, or an `InputError` if an id means different things in them."""

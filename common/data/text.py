@@ -67,7 +67,8 @@ class TokenDataset(BatchDataset, Generic[SomeTable]):
     def info(self) -> DataInfo:
         # The vendor's text folders have no checksums, so only a change in their number of rows is noticed.
         fingerprint = self.table.fingerprint if isinstance(self.table, Shards) else f"{len(self.table)} rows"
-        return DataInfo(str(self.folder), self.assets, fingerprints=(fingerprint,))
+        gaps = frozenset(self.table.manifest.get("class_gaps", ()))
+        return DataInfo(str(self.folder), self.assets, fingerprints=(fingerprint,), class_gaps=gaps)
 
     def record_boundary(self, row: int) -> int:
         def continues_record(row: int) -> bool:

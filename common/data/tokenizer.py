@@ -11,7 +11,7 @@ import tokenizers
 from tokenizers import models
 
 from modelzoo.common.data.tokenizer_files import ROLES, find_assets, word_pieces
-from modelzoo.common.data.tokenizer_settings import token_text
+from modelzoo.common.data.tokenizer_settings import SETTINGS, carried_settings, token_text
 from modelzoo.errors import InputError
 
 __all__ = ["ASSETS", "ROLES", "Tokenizer", "find_assets", "load_tokenizer", "word_pieces"]
@@ -27,6 +27,7 @@ class Tokenizer:
         self, definition: str, config: Mapping[str, Any] = {}, name: str = "the tokenizer", parse_special: bool = False
     ) -> None:
         self.name, self.parse_special = name, parse_special
+        self.settings = carried_settings(config)  # those of transformers' that a tokenizer.json cannot hold
         try:
             self.backend = tokenizers.Tokenizer.from_str(definition)
         except Exception as error:  # the library raises nothing narrower
@@ -58,7 +59,7 @@ class Tokenizer:
         self.backend.encode_special_tokens = True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self.definition, self.config, self.name, self.parse_special)
+        return Tokenizer, (self.definition, self.config | self.settings, self.name, self.parse_special)
 
     @property
     def config(self) -> dict[str, str]:
@@ -72,7 +73,7 @@ class Tokenizer:
     def from_assets(cls, assets: Mapping[str, str], name: str = "the tokenizer") -> "Tokenizer":
         if "tokenizer.json" not in assets:
             raise InputError(f"{name} comes without a tokenizer. Name one with --tokenizer.")
-        return cls(assets["tokenizer.json"], json.loads(assets.get("tokenizer_config.json", "{}")), name)
+        return cls(assets["tokenizer.json"], _config_in(assets), name)
 
     @cached_property
     def vocab_size(self) -> int:
@@ -115,6 +116,10 @@ class Tokenizer:
         return np.array([piece[:1].isalnum() and piece[0] not in "\u0120\u010a" for piece in pieces])
 
 
+def _config_in(assets: Mapping[str, str]) -> dict[str, Any]:
+    return json.loads(assets.get(SETTINGS, "{}")) | json.loads(assets.get("tokenizer_config.json", "{}"))
+
+
 def covering(first: str, second: str) -> str | None:
     """Of two tokenizer.json texts, the one that has all the other's ids with the same meaning. The first wins a tie."""
     if first == second:
@@ -141,7 +146,7 @@ def load_tokenizer(source: str, *, eos_token: str | None = None, parse_special: 
             f"{where} holds no tokenizer: no tokenizer.json, vocab.txt, or merges.txt with vocab.json. Check the name. "
             "A SentencePiece model gets a tokenizer.json when transformers loads it and saves it again."
         )
-    config = json.loads(assets.get("tokenizer_config.json", "{}")) | ({"eos_token": eos_token} if eos_token else {})
+    config = _config_in(assets) | ({"eos_token": eos_token} if eos_token else {})
     tokenizer = Tokenizer(assets["tokenizer.json"], config, f"The tokenizer {source}", parse_special)
     if eos_token and tokenizer.backend.token_to_id(eos_token) is None:
         raise InputError(f"--eos_token: {eos_token!r} is not in the vocabulary of {source}.")

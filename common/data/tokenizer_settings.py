@@ -19,11 +19,12 @@ _BERT_SETTINGS = {
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _ROLE_KEYS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _EXTRA_KEYS = ("additional_special_tokens", "extra_special_tokens")
-# They change nothing in a tokenizer.json, so they travel with a model until it is exported.
+# They change nothing in a tokenizer.json, so they travel beside it: to preprocessing, and with a model to its export.
 _CARRIED = (
     "model_max_length",
     "padding_side",
     "truncation_side",
+    "model_input_names",
     "add_bos_token",
     "clean_up_tokenization_spaces",
     "split_special_tokens",

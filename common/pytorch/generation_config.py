@@ -38,7 +38,7 @@ _UNSUPPORTED: dict[str, object] = {
     "top_h": None,
 }
 _ONLY_IN_SAMPLING = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")
-_TOKEN_KEYS = ("bos_token_id", "eos_token_id")
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 
 TokenIds = NonNegativeInt | list[NonNegativeInt]
 
@@ -49,6 +49,7 @@ class GenerationConfig(BaseModel):
     model_config = ConfigDict(extra="allow", frozen=True, defer_build=True)
 
     bos_token_id: int | None = None
+    decoder_start_token_id: NonNegativeInt | None = None
     eos_token_id: int | list[int] = []
     max_new_tokens: NonNegativeInt | None = None
     max_length: NonNegativeInt | None = None
@@ -83,9 +84,8 @@ class GenerationConfig(BaseModel):
         return type(self)(**{key: getattr(self, key) for key in _TOKEN_KEYS})
 
     def stop_ids(self, tokenizers_eos: int | None) -> list[int]:
-        """Every token that ends a text. The tokenizer's own comes first."""
-        ids = [tokenizers_eos, *_as_list(self.eos_token_id)]
-        return [index for index in dict.fromkeys(ids) if index is not None]
+        """Every token that ends a text: the model's own, or if it states none, the tokenizer's."""
+        return _as_list(self.eos_token_id) or ([] if tokenizers_eos is None else [tokenizers_eos])
 
     def defaults(self, prompt_length: int, asks_to_sample: bool) -> dict[str, float]:
         """The length and the sampling that the model states, by the names of `generate`'s flags."""
@@ -153,5 +153,22 @@ def generation_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: config[key] for key in keys if config.get(key) not in (None, unchosen.get(key))}
 
 
-def _as_list(ids: int | list[int]) -> list[int]:
-    return ids if isinstance(ids, list) else [ids]
+def within_vocabulary(settings: Mapping[str, Any], vocab_size: int | None) -> dict[str, Any]:
+    """Without the start or stop ids that no token has. A small GPT-2 is often saved with those of the real one."""
+    outside = [
+        key for key in _TOKEN_KEYS if isinstance(settings.get(key), int) and settings[key] >= (vocab_size or math.inf)
+    ]
+    return {key: value for key, value in settings.items() if key not in outside}
+
+
+def with_stop_token(assets: Mapping[str, str], eos_id: int | None) -> dict[str, str]:
+    """The assets of a model that is being trained to end its texts with this token, beside any that it had."""
+    settings = json.loads(assets.get(GENERATION_CONFIG, "{}"))
+    stop_ids = _as_list(settings.get("eos_token_id", []))
+    if eos_id is None or not stop_ids or eos_id in stop_ids:
+        return dict(assets)
+    return {**assets, GENERATION_CONFIG: json.dumps(settings | {"eos_token_id": [*stop_ids, eos_id]})}
+
+
+def _as_list(ids: int | list[int] | None) -> list[int]:
+    return ids if isinstance(ids, list) else [] if ids is None else [ids]

@@ -108,8 +108,9 @@ class _Section:
         for key in self.architecture.keys:
             if key in self.schema.model_fields:
                 self._take(key, self.stored.get(key, _UNSET))
-        if self.inheritance.stored.is_hugging_face or self.inheritance.continues_folder:
-            self._take_unless_set(self.architecture.defaults)
+        if self.inheritance.stored.is_hugging_face or not self.inheritance.is_new_task:
+            for key in self._stored_among(self.architecture.defaults):
+                self.section.setdefault(key, self.stored[key])
 
     def take_vocabulary(self, folders: Sequence[Path], has_tokenizer: Callable[[], bool]) -> None:
         """The stored size, or the data's if that has added tokens."""
@@ -142,7 +143,8 @@ class _Section:
                     return
                 size = max(size, len(classes))
             self._take(key, size, may_differ=self.inheritance.is_new_task)
-        self._take_unless_set(self.architecture.head_keys)
+        for head_key in self._stored_among(self.architecture.head_keys):
+            self._take(head_key, self.stored[head_key], may_differ=self.inheritance.is_new_task)
 
     def take_input_keys(self) -> None:
         """The weights must see their input as they did in training."""
@@ -192,10 +194,8 @@ class _Section:
         else:
             self.section[key] = value
 
-    def _take_unless_set(self, keys: Sequence[str]) -> None:
-        for key in keys:
-            if key in self.schema.model_fields and self.stored.get(key) is not None:
-                self.section.setdefault(key, self.stored[key])
+    def _stored_among(self, keys: Sequence[str]) -> list[str]:
+        return [key for key in keys if key in self.schema.model_fields and self.stored.get(key) is not None]
 
 
 def _respelt(schema: type[Section], section: Mapping[str, Any]) -> dict[str, Any]:

@@ -172,14 +172,20 @@ def _fit_head(
     if run.rows is None or (is_same_shape and run.rows == list(range(len(run.rows)))):
         return
     kept = [row for row in run.rows if row is not None]
-    # A head with one output for two classes has no row for each.
-    if not kept or any(shapes[name][0] < len(run.rows) or source.shapes[name][0] <= max(kept) for name in stored):
+    if not kept:
         source.leave_out(stored)
         log.warning(
             "The head of %s is for other classes%s than the data's (%s), so an untrained one takes its place.",
             source.path,
             f" ({head})" if head else "",
             run.classes,
+        )
+        return
+    if any(shapes[name][0] < len(run.rows) or source.shapes[name][0] <= max(kept) for name in stored):
+        source.leave_out(stored)
+        log.warning(
+            "The head of %s or the run's has one output for two classes, so an untrained one takes its place.",
+            source.path,
         )
         return
     for name in stored:

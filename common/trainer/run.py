@@ -1,7 +1,7 @@
 """Building a run. There is one way, with weights or, for compiling, without."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from modelzoo.common.data.info import DataInfo
 from modelzoo.common.model_spec import ModelOffer
 from modelzoo.common.params.runconfig import RunConfig
 from modelzoo.common.params.view import Tracked
+from modelzoo.common.pytorch.generation_config import GENERATION_CONFIG, with_stop_token
 from modelzoo.common.trainer import changes, randomness
 from modelzoo.common.trainer.edits import reshaped_by_callbacks, warn_of_unapplied_edits
 from modelzoo.common.trainer.inputs import Inputs
@@ -75,6 +76,8 @@ class Run:
         if isinstance(source, Checkpoint) and not self.spec.trains:
             warn_of_unapplied_edits(source)
         info = self.info.with_model(stored)
+        if self.spec.trains and GENERATION_CONFIG in info.assets:
+            info = replace(info, assets=with_stop_token(info.assets, self.info.eos_id))
         if self.offer.use_data:  # again, since the weights may come with what the data lacks
             self.offer.use_data(info)
         log.info(

@@ -36,8 +36,7 @@ def match_classes(spec: RunSpec, inputs: Inputs) -> RunClasses:
     is_head_final = bool(head) and not is_new_task
     room = size or (len(head) if is_head_final else None)
 
-    for one in inputs:
-        own = one.offer.info.classes
+    for own in dict.fromkeys(one.offer.info.classes for one in inputs):
         if keeps_head and own.are_bare != head.are_bare and own.meet_by_position(head):
             _warn_of_position(own, head)
         known, classes = classes, classes.extended(own)

@@ -53,6 +53,8 @@ class MaskClasses:
         self.names: list[Colour]
         ids = self._number_listed(listed) if listed else self._number(hold)
         self.ids = {value: ids[key] for value, key in self._keys.items()}
+        # The names that no pixel has, and that only keep the other ids in their places.
+        self.gaps = [] if listed else [name for index, name in enumerate(self.names) if index not in self.ids.values()]
         if not listed:
             self._check_for_smoothing()
             self._check_that_forms_agree()

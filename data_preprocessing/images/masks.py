@@ -47,7 +47,9 @@ def read_mask(picture: Picture, place: str, listed: Sequence[Colour]) -> Mask:
 def _read_page(page: Page, picture: Picture, place: str, listed: Sequence[Colour]) -> Mask:
     if picture.format == "NumPy" or page.pixels.dtype != np.uint8:
         if picture.format == "NumPy" or page.pixels.ndim == 2:
-            return _snapped(page.pixels[..., None], listed, PLAIN) if listed else _numbers(page.pixels, place)
+            if listed:
+                return _snapped(_as_listed(page.pixels, listed)[..., None], listed, PLAIN)
+            return _numbers(page.pixels, place)
         page = replace(page, pixels=_eight_bit_colour(page.pixels, place))
     pixels = np.atleast_3d(page.pixels if page.palette is None else page.palette[page.pixels, :3])
     if pixels.shape[-1] == 3 and (pixels == pixels[..., :1]).all():
@@ -79,6 +81,15 @@ def _read_page(page: Page, picture: Picture, place: str, listed: Sequence[Colour
 
 def _snapped(pixels: np.ndarray, colours: Sequence[Colour], form: str) -> Mask:
     return Mask(nearest(pixels, colours), [Value(form, colour) for colour in colours])
+
+
+def _as_listed(array: np.ndarray, listed: Sequence[Colour]) -> np.ndarray:
+    """Booleans and 16-bit greys as 8-bit levels, unless the listed colours are in the array's own numbers."""
+    levels = [colour for colour in listed if isinstance(colour, int)]
+    if array.dtype == bool:
+        return array * (1 if 1 in levels else WHITE)
+    is_16_bit = array.dtype.kind in "iu" and WHITE < array.max() < 1 << 16
+    return array >> 8 if is_16_bit and max(levels, default=0) <= WHITE else array
 
 
 def _distinct(array: np.ndarray, place: str) -> tuple[list[int], np.ndarray]:

@@ -23,6 +23,10 @@ def is_missing(cell: Any) -> bool:
     return cell is None or (not isinstance(cell, list) and str(cell).strip() in _MISSING)
 
 
+def is_whole_number(cell: Any) -> bool:
+    return bool(_WHOLE.fullmatch(str(cell).strip()))
+
+
 def _text_of(cell: Any) -> str:
     if is_missing(cell):
         raise ValueError(f"the label is missing ({cell!r}). Mend it; if no text has a label, pass --no_labels.")

@@ -188,6 +188,8 @@ class EncoderTask(TextTask):
 
     def encoder_row(self, *texts: Any) -> dict[str, np.ndarray]:
         ids, types = self.template(len(texts)).fill(texts)
+        if "token_type_ids" not in self.tokenizer.settings.get("model_input_names", ["token_type_ids"]):
+            types = np.zeros_like(types)  # transformers would not pass them on
         return {
             "input_ids": self.padded(ids),
             "attention_mask": self.mask(len(ids)),

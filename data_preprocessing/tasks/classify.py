@@ -71,14 +71,15 @@ class Classification(LabelledTask):
         options = self.options
         if options.multi_label or options.single_label or options.regression or options.no_labels:
             return options.multi_label
-        return any(
-            label_cells.lists_labels(
-                cell,
-                by_commas=column_key(source.labels[0]) == "labels",
-                decimal_commas=isinstance(source.file, Table) and source.file.separator == ";",
-            )
-            for source, cell in self._label_cells(only_lists=True)
-        )
+        has_comma = set()  # of whole numbers: a spreadsheet writes all as 1,0 or none, so among others it is a list
+        for source, cell in self._label_cells(only_lists=True):
+            by_commas = column_key(source.labels[0]) == "labels"
+            decimal_commas = isinstance(source.file, Table) and source.file.separator == ";"
+            if by_commas and not decimal_commas and label_cells.is_whole_number(cell):
+                has_comma.add("," in str(cell))
+            if len(has_comma) > 1 or label_cells.lists_labels(cell, by_commas, decimal_commas):
+                return True
+        return False
 
     @cached_property
     def _lists_are_multi_hot(self) -> bool:
@@ -134,12 +135,13 @@ class Classification(LabelledTask):
 
     def encode(self, records: list[Row], counts: Counter[str]) -> Iterable[tuple[bytes, bool]]:
         encoded = iter(self.tokenize([text for texts, _ in records for text in texts], counts))
+        cut_at = 0 if self.tokenizer.settings.get("truncation_side") == "left" else -1
         for texts, label in records:
             parts = [next(encoded) for _ in texts]
             surplus = sum(map(len, parts)) - self.room(len(parts))
             counts["dropped/tokens cut from long examples"] += max(0, surplus)
             for _ in range(surplus):
-                max(reversed(parts), key=len).pop()
+                max(reversed(parts), key=len).pop(cut_at)
             if label is not None:
                 counts["targets/minus one" if _is_minus_one(label) else "targets/others"] += 1
             if isinstance(label, str | list):

@@ -271,4 +271,5 @@ class Segmentation(Task):
     def facts(self) -> dict[str, Any]:
         names = self.classes.names if self.classes else []
         classes = {"num_classes": max(2, len(names)), "mask_values": names} if names else {}
-        return {"channels": self.channels, "dimensions": self.dimensions, **classes}
+        gaps = {"class_gaps": self.classes.gaps} if self.classes and self.classes.gaps else {}
+        return {"channels": self.channels, "dimensions": self.dimensions, **classes, **gaps}

@@ -29,6 +29,7 @@ class LabelledTask(EncoderTask):
         super().__init__(options)
         self.labels: list[str] = []
         self.label_ids: dict[str, int] = {}  # by the spelling in the data
+        self.gaps: list[str] = []  # numbers that no text has, and that only keep the others in their places
         self.declared: list[str] = []  # the classes that the input's files list, in their order
         names = next(csv.reader([(options.labels or "").replace("\n", " ")], skipinitialspace=True), [])
         self.given = [name.strip() for name in names]
@@ -65,12 +66,19 @@ class LabelledTask(EncoderTask):
             return inherited
         if found and all(label.isdecimal() and len(label) < 9 and int(label) < MAX_LABELS for label in found):
             numbers = [str(index) for index in range(max(map(int, found)) + 1)]
-            return numbers if set(found) <= set(numbers) else found
+            if not set(found) <= set(numbers):
+                return found
+            self.gaps = sorted(set(numbers) - set(found), key=int)
+            return numbers
         return sorted(found, key=lambda label: (label != "O", label))
 
     def _match_given(self, found: list[str]) -> None:
-        """Data that has only numbers, as JSON from `datasets` does, takes the names in --labels by position."""
-        positions = {str(index): index for index in range(len(self.given))}
+        """Data that has only numbers, as JSON from `datasets` does, takes the names in --labels by position.
+
+        They count from 0, or from 1 if the highest has no name otherwise, as with AG News's 1 to 4.
+        """
+        first = 1 if str(len(self.given)) in found else 0
+        positions = {str(first + index): index for index in range(len(self.given))}
         if set(found) <= set(positions) and not set(self.given) & set(positions):
             self.label_ids = positions
         elif unknown := [label for label in found if label not in self.label_ids]:
@@ -90,7 +98,8 @@ class LabelledTask(EncoderTask):
         return super().assets() | ({"labels.json": json.dumps(self.labels)} if self.labels else {})
 
     def facts(self) -> dict[str, Any]:
-        return super().facts() | {"labels": self.labels, "num_labels": len(self.labels) or 1}
+        gaps = {"class_gaps": self.gaps} if self.gaps else {}
+        return super().facts() | {"labels": self.labels, "num_labels": len(self.labels) or 1} | gaps
 
 
 def _refuse_near_twins(labels: list[str]) -> None:

@@ -35,11 +35,14 @@ class QuestionAnswering(EncoderTask):
             asked = self.tokenize([entry["question"] for entry in questions], counts)
             longest = min(self.length // 3, self.room(2) - 1)
             counts["questions/unanswerable"] += sum(map(_is_unanswerable, questions))
+            counts["questions/answered"] += sum(bool(entry["answers"]) for entry in questions)
             counts["dropped/tokens cut from long questions"] += sum(max(0, len(ids) - longest) for ids in asked)
             yield as_json([context, encoding.ids, encoding.offsets, questions, [ids[:longest] for ids in asked]])
 
-    def survey(self, counts: Counter[str]) -> None:
-        self.has_unanswerable = counts["questions/unanswerable"] > 0
+    def survey_splits(self, counts: dict[str, Counter[str]]) -> None:
+        """A test split in which no question has an answer withholds them, and says nothing of the data set."""
+        telling = [own for split, own in counts.items() if split != "test" or own["questions/answered"]]
+        self.has_unanswerable = any(own["questions/unanswerable"] for own in telling)
 
     def shape(self, documents: Documents, writer: ShardWriter) -> None:
         """A window without the whole answer points at position 0, which is [CLS]."""

@@ -47,6 +47,7 @@ ARCHITECTURE = Architecture(
         "hugging_face_type",
     ),
     defaults=(
+        "disable_nsp",
         "dropout_rate",
         "attention_dropout_rate",
         "task_dropout",
@@ -57,7 +58,7 @@ ARCHITECTURE = Architecture(
     token_tables=("bert.embedding.word_embeddings.", "mlm_head."),
     class_keys=("num_labels", "num_classes"),
     class_layer=("classifier.",),
-    head_keys=("problem_type", "positive_label", "allow_empty_answer", "disable_nsp"),
+    head_keys=("problem_type", "positive_label", "allow_empty_answer", "empty_answer_margin"),
     implied=_implied,
 )
 CONVERSION = Conversion(

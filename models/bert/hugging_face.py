@@ -118,6 +118,7 @@ DISTILBERT_SETTINGS: Settings = {
     "dropout_rate": ("dropout", 0.1),
     "attention_dropout_rate": ("attention_dropout", 0.1),
 }
+_POOLERS = ("pooler.dense.weight", "classifier.dense.weight", "pre_classifier.weight")
 CLASS_NAMES = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta", "distilbert": "DistilBert"}
 
 
@@ -159,12 +160,13 @@ def _from_config(
     ours["has_pooler"] = any("pooler.dense." in name for name in weights)
 
     # Each task has its own key for the number of classes, and that tells whose head this is.
-    architecture = "".join(config.get("architectures") or ())
+    task = _task(config, weights)
+    ours["saved_class"] = CLASS_NAMES[config["model_type"]] + task
     rate = ours["dropout_rate"] if head_dropout is None else head_dropout
-    if (shape := weights.get("classifier.weight") or weights.get("classifier.out_proj.weight")) is None:
+    shape = weights.get("classifier.weight") or weights.get("classifier.out_proj.weight")
+    if shape is None or not task.endswith("Classification"):
         return ours
-    is_pooled = any(name.endswith(("pooler.dense.weight", "classifier.dense.weight")) for name in weights)
-    if architecture.endswith("TokenClassification") or not (is_pooled or "pre_classifier.weight" in weights):
+    if task == "ForTokenClassification":
         return ours | {"num_classes": shape[0], "encoder_output_dropout_rate": rate}
     problem_type = config.get("problem_type")
     return ours | {
@@ -172,6 +174,21 @@ def _from_config(
         "problem_type": None if problem_type == "single_label_classification" else problem_type,
         "task_dropout": rate,
     }
+
+
+def _task(config: Mapping[str, Any], weights: Mapping[str, Any]) -> str:
+    """How the name of the saved class ends. Older configs do not name it, and then the weights tell."""
+    named = "".join(config.get("architectures") or ())
+    if "For" in named:
+        return named[named.index("For") :]
+    if "qa_outputs.weight" in weights:
+        return "ForQuestionAnswering"
+    if any(name.startswith("classifier.") for name in weights):
+        has_tags = any(str(label).startswith(("B-", "I-")) for label in (config.get("id2label") or {}).values())
+        is_pooled = any(name.endswith(_POOLERS) for name in weights)  # an older tagger has one too, unused
+        return "ForSequenceClassification" if is_pooled and not has_tags else "ForTokenClassification"
+    has_masked_lm = any(name.startswith(("cls.predictions.", "lm_head.", "vocab_")) for name in weights)
+    return "ForMaskedLM" if has_masked_lm and not named else "Model"
 
 
 # Export: each returns config.json, and completes the tensors.

@@ -95,7 +95,8 @@ class Scans(BatchDataset):
     def info(self) -> DataInfo:
         values = self.shards.manifest.get("mask_values")  # the grey level or colour of each class
         assets = {MASK_VALUES: json.dumps(values)} if values else {}
-        return DataInfo(str(self.folder), assets, fingerprints=(self.shards.fingerprint,))
+        gaps = frozenset(self.shards.manifest.get("class_gaps", ()))
+        return DataInfo(str(self.folder), assets, fingerprints=(self.shards.fingerprint,), class_gaps=gaps)
 
     def prediction_records(self, outputs: Iterator[Output], folder: Path, info: DataInfo) -> Iterator[Record]:
         (folder / "masks").mkdir(exist_ok=True)

@@ -420,3 +420,23 @@ def test_the_output_does_not_depend_on_the_processes(monkeypatch):
         read(processes=processes, resize="24x32")
         outputs.append({path.name: path.read_bytes() for path in Path("out").glob("[!.]*")})
     assert outputs[0] == outputs[1] and Shards("out").manifest["mask_values"] == [0, 255]
+
+
+@pytest.mark.parametrize(
+    "mask, colours, ids",
+    [
+        (saved(np.array([0, 128 * 257, 65535], np.uint16)[THREE]), "0,128,255", THREE),
+        (saved(DISC > 0, "npy"), "0,255", DISC),
+        (saved(DISC > 0, "npy"), "0,1", DISC),
+    ],
+    ids=["16 bits", "boolean as white", "boolean as 1"],
+)
+def test_listed_colours_fit_masks_of_any_depth(mask, colours, ids):
+    write(mask)
+    assert (read(mask_colours=colours)[1][0] == ids).all()
+
+
+def test_ids_that_no_pixel_has_are_listed_as_gaps():
+    write(saved(DISC * 3))
+    read()
+    assert Shards("out").manifest["class_gaps"] == [1, 2]

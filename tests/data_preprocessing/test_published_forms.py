@@ -195,3 +195,15 @@ def test_how_the_input_was_read_is_printed_as_text_and_kept(capsys):
     assert r"dropped: 2 values of the unread field 'no\x1bte'" + "\n" in printed
     with pytest.raises(InputError, match=r"a\\x1b\.csv has the columns"):
         make("classify", {"a\x1b.csv": "text,\x1b\na,b\n"})
+
+
+def test_a_test_split_without_any_answer_withholds_them():
+    assert (
+        make("qa", {"train.json": squad(ANSWERED), "test.json": squad(IMPOSSIBLE)}).manifest["has_unanswerable"]
+        is False
+    )
+
+
+def test_two_class_numbers_that_look_like_a_decimal_are_a_list_among_plain_numbers():
+    shards = make("classify", {"a.csv": 'text,labels\nfirst,"1,0"\nsecond,2\n'})
+    assert rows(shards)["labels"].tolist() == [[1, 1, 0], [0, 0, 1]]

@@ -16,6 +16,7 @@ from sklearn import metrics
 from twins import command, printed, refusal, save_twin, shards
 
 from modelzoo.cli.main import main
+from modelzoo.common.checkpoints.stored_model import StoredModel
 from modelzoo.common.data.classes import MASK_VALUES, Classes
 from modelzoo.common.pytorch.metrics import CorrelationMetric
 from modelzoo.models import load
@@ -308,6 +309,62 @@ def test_a_fork_that_does_not_declare_its_head_is_told_how_to_order_its_labels(c
 
 def test_the_first_releases_name_for_16_bit_white_is_todays():
     assert Classes((255,), MASK_VALUES).ids_in(Classes((0, 32896, 65535), MASK_VALUES)) == [2]
+
+
+@pytest.mark.parametrize("head, flags", [(["1", "2", "3"], []), (MOODS, ["--labels", ",".join(MOODS)])])
+def test_labels_that_count_from_one(head, flags):
+    theirs = save_twin("ForSequenceClassification", labels=head)
+    expected = torch.nn.functional.cross_entropy(their_logits(theirs), torch.tensor([0, 1, 2] * 2)).item()
+    data = shards("classify", table([1, 2, 3] * 2), "data", *flags)
+    assert command("bert/classifier", *ONE_STEP, train=data, evaluate=data, sets=STILL)["loss"] == pytest.approx(
+        expected
+    )
+    assert load("run").config.num_labels == 3
+
+
+def test_gaps_are_no_classes_of_another_list():
+    sparse = Classes(tuple(range(11)), MASK_VALUES, gaps=frozenset(range(1, 10)))
+    levels = Classes((0, 10, 20, 30), MASK_VALUES)
+    assert sparse.merged(levels).names == levels.merged(sparse).names == levels.names
+    assert sparse.ids_in(levels)[10] == 1
+    assert Classes((0, 1, 2), MASK_VALUES).merged(sparse).gaps == frozenset(range(3, 10))
+
+
+def test_the_vendors_mnli_folder_is_matched_by_name():
+    names = ["contradiction", "neutral", "entailment"]
+    save_twin("ForSequenceClassification", labels=names)
+    Path("glue").mkdir()
+    rows = "".join(f"{text}\t{name}\n" for text, name in zip(TEXTS, names * 2, strict=True))
+    for name in ("train.tsv", "dev.tsv"):
+        Path("glue", name).write_text("sentence\tgold_label\n" + rows)
+    sets = [
+        "eval_input.data_processor=MNLIDataProcessor",
+        "eval_input.vocab_file=twin/vocab.txt",
+        "eval_input.max_sequence_length=16",
+    ]
+    found = command("bert/classifier", *FROM_TWIN, "--mode", "eval", evaluate="glue", sets=sets)
+    expected = command(
+        "bert/classifier", *FROM_TWIN, "--mode", "eval", evaluate=shards("classify", table(names * 2), "data")
+    )
+    assert found["loss"] == pytest.approx(expected["loss"])
+
+
+def test_a_unet_of_one_output_brings_its_loss():
+    Path("raw/images").mkdir(parents=True), Path("raw/masks").mkdir()
+    for kind in ("images", "masks"):
+        Image.fromarray(np.tri(32, dtype=np.uint8) * 255).save(f"raw/{kind}/0.png")
+    main(["preprocess", "images", "--input_dir", "raw", "--output_dir", "data", "--processes", "1"])
+    sets = ["train_input.batch_size=1", "train_input.crop_size=null", "train_input.data_dir=data"]
+    trained = command("unet", "--max_steps", "1", evaluate="data", sets=[*sets, "model.loss=bce"])
+    flags = ["--checkpoint_path", "run", "--load_checkpoint_states", "model", "--max_steps", "1"]
+    assert command("unet", *flags, evaluate="data", sets=[*sets, *STILL], folder="on")["loss"] == pytest.approx(
+        trained["loss"], rel=0.05
+    )
+    torch.testing.assert_close(load("on").final_conv.weight, load("run").final_conv.weight)
+
+
+def test_names_that_outnumber_a_stored_head_are_not_its_own():
+    assert StoredModel("old.mdl", {}, Classes(("no", "yes"))).head_classes(1).names == ("0",)
 
 
 def scored(metric, *columns):

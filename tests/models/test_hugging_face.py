@@ -8,10 +8,11 @@ import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import ByteLevelBPETokenizer, Tokenizer, models, pre_tokenizers, processors
 from twins import FAMILIES, VOCABULARY, command, edit_json, printed, refusal, save_twin, shards
 
 from modelzoo.cli.main import main
+from modelzoo.common.data.shards import Shards
 from modelzoo.errors import InputError
 from modelzoo.models import load
 
@@ -62,6 +63,54 @@ def test_a_relative_is_fine_tuned_and_exported_as_itself(family):
     assert type(theirs).__name__ == f"{family}ForSequenceClassification"
     assert theirs.config.id2label == {0: "gloom", 1: "joy"}
     assert_same(load("run").logits(INPUTS), their_output(theirs))
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_config_that_does_not_name_its_class(task):
+    theirs = save_twin(task, labels=["O", "B-X", "I-X"] if "Token" in task else ["b", "a"] if "Seq" in task else None)
+    edit_json("twin/config.json", architectures=None)
+    main(["convert", "twin", "back"])
+    config = hf.AutoConfig.from_pretrained("back")
+    assert (config.architectures, config.id2label) == (["Bert" + task], theirs.config.id2label)
+
+
+def test_an_exported_tagger_splits_words_as_it_was_trained_to():
+    pieces = ByteLevelBPETokenizer()
+    pieces.train_from_iterator(
+        [TEXT], 300, special_tokens=["<s>", "<pad>", "</s>", "<unk>", "<mask>"], show_progress=False
+    )
+    save_twin("ForMaskedLM", family="Roberta", vocab_size=pieces.get_vocab_size(), pad_token_id=1)
+    pieces.save_model("twin")
+    data = shards("tokens", "mira B-PER\nvisits O\n\nmira B-PER\nis O\n", "data")
+    command("bert/token_classifier", "--checkpoint_path", "twin", "--max_steps", "1", train=data)
+    main(["convert", "run", "out"])
+    ids = hf.AutoTokenizer.from_pretrained("out")(["mira", "visits"], is_split_into_words=True).input_ids
+    assert ids == Shards(data).span("input_ids", 0, 1)[0, : len(ids)].tolist()
+
+
+def test_rows_are_cut_and_typed_as_the_tokenizers_settings_say():
+    save_twin("Model")
+    edit_json("twin/tokenizer_config.json", truncation_side="left", model_input_names=["input_ids", "attention_mask"])
+    pair = ["mira visits oslo the kettle is hot", "old fence"]
+    row = Shards(
+        shards("classify", f"sentence1,sentence2,label\n{','.join(pair)},a\n", "data", "--max_seq_length", "8")
+    ).take([0])
+    expected = hf.AutoTokenizer.from_pretrained("twin")(*pair, truncation=True, max_length=8)
+    assert row["input_ids"][0].tolist() == expected.input_ids
+    assert "token_type_ids" not in expected and not row["token_type_ids"].any()
+
+
+def test_the_models_stop_token_stands_alone_until_it_is_trained_on_another():
+    save_writer("gpt2", eos_token_id=7)
+    main(["convert", "twin", "out"])
+    assert (
+        hf.GenerationConfig.from_pretrained("out").eos_token_id
+        == hf.AutoConfig.from_pretrained("out").eos_token_id
+        == 7
+    )
+    command("gpt2", "--checkpoint_path", "twin", "--max_steps", "1", train=shards("lm", TEXT, "data"))
+    main(["convert", "run", "trained"])
+    assert hf.GenerationConfig.from_pretrained("trained").eos_token_id == [7, 0]
 
 
 def test_robertas_unused_pooler_does_not_replace_its_classifiers_first_layer():

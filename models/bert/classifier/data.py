@@ -1,5 +1,6 @@
 """Labelled texts. A batch has BERT's three inputs and `labels`: [B], or for several labels to a text [B, labels]."""
 
+import json
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -23,7 +24,10 @@ class LabelledTexts(Rows[ClassifierData, ClassifierConfig]):
 
     def __init__(self, folder: Path, data: ClassifierData, model: ClassifierConfig, training: bool) -> None:
         self.training = training if data.is_training is None else data.is_training
+        self.glue_names: list[str] = []  # of the classes in a TSV folder that names them
         super().__init__(folder, data, model)
+        if self.glue_names:
+            self.assets = self.assets | {"labels.json": json.dumps(self.glue_names)}
 
     def open_table(self) -> RowTable:
         if not self.data.data_processor or not (self.folder / "train.tsv").exists():
@@ -47,6 +51,8 @@ class LabelledTexts(Rows[ClassifierData, ClassifierConfig]):
             features: dict[str, Any] = self.from_pieces(
                 pieces, [int(at > len(parts[0]) + 1) for at in range(len(pieces))]
             )
+            if label in MNLI_LABELS:
+                self.glue_names = list(MNLI_LABELS)
             if "matched" in path.name:
                 features |= {"is_matched": "mis" not in path.name, "is_mismatched": "mis" in path.name}
             yield features | {"labels": MNLI_LABELS[label] if label in MNLI_LABELS else int(label)}
@@ -63,7 +69,8 @@ class LabelledTexts(Rows[ClassifierData, ClassifierConfig]):
             return labels
         if labels.ndim == 2:  # a 1 for each of the data's classes that the text has
             targets = np.zeros((len(labels), self.model.num_labels), labels.dtype)
-            targets[:, slice(labels.shape[1]) if self.class_ids is None else self.class_ids] = labels
+            texts, classes = labels.nonzero()
+            targets[texts, classes if self.class_ids is None else self.class_ids[classes]] = 1
             return targets
         labels = labels if self.class_ids is None else self.class_ids[labels]
         if labels.max() >= self.model.num_labels:

@@ -7,7 +7,7 @@ from modelzoo.common.pytorch.layers import Dropout
 from modelzoo.common.pytorch.metrics import AccuracyMetric, CBMetric, CorrelationMetric, FBetaScoreMetric
 from modelzoo.errors import InputError, suggest
 from modelzoo.kit.config import Params, reads
-from modelzoo.kit.data import DataInfo
+from modelzoo.kit.data import DataInfo, log
 
 from ..model import Batch, BertBase, output_layer
 from .config import ClassifierConfig
@@ -21,6 +21,7 @@ class BertClassifier(BertBase):
     """A linear layer on the pooled first token, for one label, several labels or a number."""
 
     architecture = "BertForSequenceClassification"
+    _announced = ""  # the positive class, once the run has said which it is
 
     def __init__(self, params: ClassifierConfig | Params) -> None:
         config = ClassifierConfig.read(params, "model")
@@ -41,7 +42,7 @@ class BertClassifier(BertBase):
             self.scores = ClassScores(config.num_labels)
 
     def use_data(self, info: DataInfo) -> None:
-        if not isinstance(self.scores, ClassScores):
+        if not isinstance(self.scores, ClassScores) or self.config.num_labels != 2:
             return
         names, wanted = info.labels or ["0", "1"], self.config.positive_label
         if wanted is None:
@@ -50,6 +51,10 @@ class BertClassifier(BertBase):
             self.scores.positive = names.index(wanted)
         else:
             raise InputError(f"model.positive_label is {wanted!r}, which is no label. {suggest(wanted, names)}")
+        chosen = names[self.scores.positive] if len(names) == 2 else "1"
+        if wanted is None and chosen.lower() not in POSITIVE_NAMES and chosen != self._announced:
+            log.info("eval/positive_f1 is that of %r. To score the other class, set model.positive_label.", chosen)
+            self._announced = chosen
 
     def logits(self, batch: Batch) -> Tensor:
         return self.classifier(self.dropout(self.bert.pooler(self.bert(batch)[:, 0])))  # [B, labels]

@@ -41,7 +41,7 @@ class AnswerWindows(Rows[QAData, QAConfig]):
 
     def check_for_labels(self) -> None:
         super().check_for_labels()
-        is_unstated = "has_unanswerable" not in self.table.manifest and self.model.allow_empty_answer is None
+        is_unstated = self.model.allow_empty_answer is None
         if self.has_text and is_unstated and not all(record["answers"] for record in self.records):
             log.warning(
                 "%s has questions without an answer. To let the model answer nothing, set model.allow_empty_answer.",

@@ -106,8 +106,8 @@ def _frames_from(pipe: Pipe) -> Iterator[bytes]:
 
 def _run_job(settings: JobSettings, opening: wire.Message, requests: Pipe, answers: Pipe) -> None:
     """The main function of a job's process."""
-    _prepare_process(settings)
     try:
+        _prepare_process(settings)
         for answer in _answer_all(settings, opening, _frames_from(requests)):
             for frame in wire.frames(answer):
                 answers.send_bytes(frame)
