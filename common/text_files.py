@@ -16,6 +16,7 @@ from modelzoo.errors import InputError, import_extra
 COMPRESSED = (".gz", ".zst")
 MAX_LINE_CHARS = 128 << 20
 
+_OTHER_ARCHIVES = (".zip", ".bz2", ".xz", ".7z", ".rar", ".tar", ".tgz")
 _LONGEST_MARK = 4
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -39,6 +40,10 @@ class TextFile:
         return self._raw.tell() if self._raw and not self._raw.closed else 0
 
     def _read(self, method: str, size: int) -> Iterator[str]:
+        if self.path.suffix.lower() in _OTHER_ARCHIVES:
+            raise InputError(
+                f"{self.path} is an archive, and only {' and '.join(COMPRESSED)} files are read. Unpack it."
+            )
         damaged: tuple[type[BaseException], ...] = (EOFError, zlib.error, gzip.BadGzipFile)
         try:
             with self.path.open("rb") as self._raw:

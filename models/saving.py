@@ -82,6 +82,8 @@ def _write_tokenizer(assets: dict[str, str], config: dict[str, Any], folder: Pat
     is_tagger = "".join(config.get("architectures", ())).endswith("ForTokenClassification")
     if is_tagger and isinstance(backend.pre_tokenizer, ByteLevel):  # our taggers see a space before every word
         backend.pre_tokenizer.add_prefix_space = settings["add_prefix_space"] = True
+    if _is_robertas(backend):  # only its own class takes `add_prefix_space` from a caller, as tagging needs
+        settings |= {"tokenizer_class": "RobertaTokenizer", "add_prefix_space": backend.pre_tokenizer.add_prefix_space}
     eos = tokenizer.roles.get("eos")
     ids = {"eos_token_id": eos, "bos_token_id": tokenizer.roles.get("bos"), "pad_token_id": tokenizer.roles.get("pad")}
     if model_type == "gpt2":
@@ -97,6 +99,12 @@ def _write_tokenizer(assets: dict[str, str], config: dict[str, Any], folder: Pat
     write_text(folder / "tokenizer.json", backend.to_str())
     write_json(folder / "tokenizer_config.json", settings)
     return ids
+
+
+def _is_robertas(backend: tokenizers.Tokenizer) -> bool:
+    """Whether transformers' RobertaTokenizer, which keeps only the vocabulary of the file, builds the same tokenizer."""
+    parts = (backend.model, backend.normalizer, backend.pre_tokenizer, backend.post_processor)
+    return [type(part).__name__ for part in parts] == ["BPE", "NoneType", "ByteLevel", "RobertaProcessing"]
 
 
 def _write_generation_config(assets: dict[str, str], config: dict[str, Any], folder: Path) -> dict[str, Any]:

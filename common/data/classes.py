@@ -107,17 +107,18 @@ class Classes:
         """The classes of two data sets together."""
         if self and other and self.are_bare != other.are_bare:
             bare, named = (self, other) if self.are_bare else (other, self)
+            is_by_position = bare.meet_by_position(named)
             # Masks of ids have no colours to contradict, as when one folder has 0 and 1, and another 0 and 255.
-            fits = self.asset == MASK_VALUES and len(bare) <= len(named)
-            if bare.meet_by_position(named):
-                if fits:
-                    return named
+            if is_by_position and self.asset == MASK_VALUES and len(bare) <= len(named):
+                return named
+            if bare.gaps and not is_by_position:  # its numbers are names after all, such as the grey levels 0 and 10
+                return named.extended(bare)
+            if is_by_position or bare.unknown_to(named):
+                hint = " For a palette that only illustrates ids, pass --masks_hold ids." * (self.asset == MASK_VALUES)
                 raise InputError(
                     f"{bare.source} numbers its classes ({bare}) and {named.source} has {named.noun}s ({named}), so "
-                    "nothing says which are the same. Write them the same way in both, and preprocess again."
+                    f"nothing says which are the same. Write them the same way in both, and preprocess again.{hint}"
                 )
-            if bare.gaps:
-                return named.extended(bare)
         return self.extended(other)
 
     def for_new_task(self, data: "Classes", most: int | None) -> tuple["Classes", list[int | None]]:

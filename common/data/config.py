@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import AfterValidator, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 from torch.utils.data import DataLoader
 
 from modelzoo.common.data.dataset import BatchDataset
@@ -34,7 +34,7 @@ class Part(Section):
     """One entry of a `mixture`."""
 
     data_dir: str
-    weight: Rate
+    weight: Annotated[Rate, Field(le=1e18)]  # so that their sum is finite
     data_subset: Fractions | None = None
 
 

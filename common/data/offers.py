@@ -30,6 +30,7 @@ class DataOffer:
     info: DataInfo
     prediction_records: PredictionWriter
     attachments: tuple[Callable[[nn.Module], None], ...]
+    own_classes: tuple[Classes, ...]  # of each folder, before they are matched
     match_classes: Callable[[Classes], None]
 
     @classmethod
@@ -43,8 +44,15 @@ class DataOffer:
                 "wrong. Describe the data in info(), and read that in the model's use_data."
             )
             attachments = ()
-        info = merge(map(_info, holders))
-        return cls(info, partial(_prediction_records, dataset), attachments, partial(_match_classes, holders))
+        infos = list(map(_info, holders))
+        own_classes = tuple(info.classes for info in infos)
+        return cls(
+            merge(infos),
+            partial(_prediction_records, dataset),
+            attachments,
+            own_classes,
+            partial(_match_classes, holders),
+        )
 
 
 def _holders(dataset: object) -> Iterator[object]:

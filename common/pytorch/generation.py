@@ -11,6 +11,8 @@ from modelzoo.errors import InputError
 
 __all__ = ["Sampling", "generate_tokens"]
 
+_LOWEST_TEMPERATURE = 1e-30  # a lower one is 0 in float32
+
 NextLogits = Callable[[Tensor], Tensor]  # takes the new [batch, n] tokens, and gives [batch, vocabulary]
 
 
@@ -33,7 +35,7 @@ class Sampling:
         if self.temperature == 0:
             return logits.argmax(-1, keepdim=True)
         best, tokens = logits.float().topk(min(self.top_k or logits.shape[-1], logits.shape[-1]))
-        chances = ((best - best[:, :1]) / self.temperature).softmax(-1)
+        chances = ((best - best[:, :1]) / max(self.temperature, _LOWEST_TEMPERATURE)).softmax(-1)
         if self.top_p < 1:  # keep the fewest tokens whose chances reach top_p
             chances[chances.cumsum(-1) - chances >= self.top_p] = 0
         if self.min_p:

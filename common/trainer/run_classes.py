@@ -1,6 +1,7 @@
 """A run's classes: the stored head's and the data's, matched by name."""
 
 from dataclasses import dataclass
+from itertools import product
 
 from modelzoo.common.data.classes import LABELS, Classes
 from modelzoo.common.trainer.inputs import Inputs
@@ -37,11 +38,11 @@ def match_classes(spec: RunSpec, inputs: Inputs) -> RunClasses:
     room = size or (len(head) if is_head_final else None)
 
     for own in dict.fromkeys(one.offer.info.classes for one in inputs):
-        if keeps_head and own.are_bare != head.are_bare and own.meet_by_position(head):
-            _warn_of_position(own, head)
         known, classes = classes, classes.extended(own)
         if room and len(classes) > room:
             raise _no_class(own, known, f"model.{key}", room, is_head_final)
+    folders = list(dict.fromkeys(own for one in inputs for own in one.offer.own_classes))
+    _warn_of_positions([head, *folders] if keeps_head else folders, head)
     for one in inputs:
         one.offer.match_classes(classes)
     return RunClasses(classes, rows)
@@ -66,21 +67,27 @@ def _stored_head(spec: RunSpec, key: str | None) -> Classes:
     return stored.head_classes(stored.settings[key])
 
 
-def _warn_of_position(data: Classes, head: Classes) -> None:
-    bare, named = (data, head) if data.are_bare else (head, data)
-    if data.asset != LABELS:
-        fix = "paint the masks as those of the model's training were"
-    elif data.are_bare:
-        fix = "preprocess again with --labels, which names the data's numbers in order"
-    else:
-        fix = "preprocess again with --labels in the model's order"
-    log.warning(
-        "%s only numbers its classes, so 0, 1 and so on are taken to be %s, as in %s. If they are not, %s.",
-        bare.source,
-        named,
-        named.source,
-        fix,
-    )
+def _warn_of_positions(lists: list[Classes], head: Classes) -> None:
+    """Say where bare numbers have been given names by their order alone."""
+    for bare, named in product(lists, repeat=2):
+        if not (bare and bare.are_bare) or named.are_bare or not bare.meet_by_position(named):
+            continue
+        if named.asset != LABELS:
+            if len(named) == 2 and named.names[0] == 0:  # black and one colour can only be 0 and 1
+                continue
+            fix = "preprocess the coloured masks again with --mask_colours in the order of the numbers"
+        elif bare is head:
+            fix = "preprocess again with --labels in the model's order"
+        else:
+            fix = "preprocess again with --labels, which names the data's numbers in order"
+        log.warning(
+            "%s only numbers its classes, so 0, 1 and so on are taken to be %s, as in %s. If they are not, %s.",
+            bare.source,
+            named,
+            named.source,
+            fix,
+        )
+        return
 
 
 def _no_class(data: Classes, known: Classes, key: str, size: int, is_head_final: bool) -> InputError:

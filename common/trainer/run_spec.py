@@ -127,6 +127,8 @@ def resolve(model: ModelSpec, translated: Translated) -> RunSpec:
         problems.error_at(("runconfig", "max_steps"), "say when to stop: set max_steps, num_steps or num_epochs.")
     sections = tuple(_data_section(model, params, mode, name, keys) for name, keys in _sections_used(params, mode))
     # No weights are fetched, and no data is prepared, for params that will be refused anyway.
+    if config.checkpoint_path:  # without the weights, the keys that they give would be reported as missing
+        problems.raise_errors()
     inheritance = None if problems.errors else inherit(model, params, config, partial(_folders, sections))
     if model.config:
         _resolve_model(model.config, params, inheritance)

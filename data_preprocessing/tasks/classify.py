@@ -131,6 +131,8 @@ class Classification(LabelledTask):
             if not self.declared:
                 self.declare([str(place) for place in range(len(items))])
             return [str(place) for place, item in enumerate(items) if label_cells.is_set(item)]
+        if not self.given and any(isinstance(item, float) and not item.is_integer() for item in items):
+            raise ValueError("the labels are fractions, and soft labels are not supported. Round each to 0 or 1.")
         return sorted({label_cells.class_name(item, names, allow_fractions=True) for item in items})
 
     def encode(self, records: list[Row], counts: Counter[str]) -> Iterable[tuple[bytes, bool]]:

@@ -69,6 +69,12 @@ class LabelledTask(EncoderTask):
             if not set(found) <= set(numbers):
                 return found
             self.gaps = sorted(set(numbers) - set(found), key=int)
+            if self.gaps == ["0"]:
+                log.warning(
+                    "The labels count from 1, so a new model would get a class 0 that no row has. To avoid that, pass "
+                    "--labels %s.",
+                    ",".join(numbers[1:]),
+                )
             return numbers
         return sorted(found, key=lambda label: (label != "O", label))
 

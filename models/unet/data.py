@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from modelzoo.errors import InputError, MissingData
 from modelzoo.kit.config import Params, as_params, reads
-from modelzoo.kit.data import MASK_VALUES, BatchDataset, DataInfo, Output, Record, Shards, atomic
+from modelzoo.kit.data import MASK_VALUES, BatchDataset, DataInfo, Output, Record, Shards, atomic, log
 
 from .config import UNetConfig, UNetData
 
@@ -34,7 +34,9 @@ class Scans(BatchDataset):
         self.augments = training if data.augment_data is None else data.augment_data
         if self.shards.columns:
             raise InputError(f"{folder} does not hold images. Make shards with `modelzoo preprocess images`.")
-        channels, *size = self.shards.example(0)["image"].shape
+        image = self.shards.example(0)["image"]
+        channels, *size = image.shape
+        fix = "Set it to that, or for a trained model, convert the images to the kind that it was trained on."
         stated = data.image_shape and (size if model.use_conv3d else [*size, channels])
         for key, given, found in (
             ("model.input_channels", model.input_channels, channels),
@@ -42,7 +44,13 @@ class Scans(BatchDataset):
             ("image_shape", data.image_shape, stated),
         ):
             if given != found:
-                raise InputError(f"{key} is {given}, but the data in {folder} needs {found}. Set it to that.")
+                raise InputError(f"{key} is {given}, but the data in {folder} needs {found}. {fix}")
+        if image.dtype == np.uint16 and data.normalize_data_method is None:
+            log.warning(
+                "%s has 16-bit pixels, which reach the model as they are, up to 65,535. To put them on one scale with "
+                "8-bit images, set train_input.normalize_data_method.",
+                folder,
+            )
 
     def __len__(self) -> int:
         return len(self.shards)

@@ -28,13 +28,14 @@ from modelzoo.errors import InputError
         ("gpt2 --set runconfig.threads=1e12", "runconfig.threads: expected at most 1,024"),
         ("gpt2 --set optimizer.grad_accum_steps=1e12", "grad_accum_steps: expected at most"),
         ("gpt2 --set train_input.prefetch_factor=1e12", "prefetch_factor: expected at most"),
+        ('gpt2 --set train_input.mixture=[{"data_dir":"a","weight":1e308}]', "mixture: expected"),
         ("unet --set model.eval_ignore_classes=[1e12]", "eval_ignore_classes: expected ids"),
         ("t5 --set train_input.src_max_sequence_length=1e12", "src_max_sequence_length: expected at most"),
     ],
 )
 def test_an_absurd_number_is_refused_in_a_line(flags, message, capsys):
     with pytest.raises(SystemExit):
-        main(["run", *flags.split(), "--max_steps", "1"])
+        main(["run", *flags.split(" "), "--max_steps", "1"])
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
 

@@ -11,6 +11,8 @@ from text_helpers import class_label, jsonl, list_of, parquet, tsv
 
 from modelzoo.common.data.shards import Shards
 from modelzoo.common.data.tokenizer import Tokenizer
+from modelzoo.data_preprocessing import preprocess
+from modelzoo.data_preprocessing.samples import sample_folder
 from modelzoo.errors import InputError
 
 FORMS = {"jsonl": jsonl, "json": jsonl, "parquet": parquet}
@@ -207,3 +209,13 @@ def test_a_test_split_without_any_answer_withholds_them():
 def test_two_class_numbers_that_look_like_a_decimal_are_a_list_among_plain_numbers():
     shards = make("classify", {"a.csv": 'text,labels\nfirst,"1,0"\nsecond,2\n'})
     assert rows(shards)["labels"].tolist() == [[1, 1, 0], [0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    "name, content, words",
+    [("a.jsonl", '{"text": "a", "labels": [0.2, 0.8]}\n', "soft labels"), ("a.jsonl.bz2", "BZh", "Unpack it")],
+)
+def test_what_is_not_read_is_named(name, content, words):
+    Path(name).write_text(content)
+    with pytest.raises(InputError, match=words):
+        preprocess("classify", name, "out", tokenizer=sample_folder("text", "classify"), processes=1)

@@ -1,6 +1,7 @@
 """A head keeps its classes, data is matched to them by name, and the scores are scikit-learn's and SciPy's."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -365,6 +366,32 @@ def test_a_unet_of_one_output_brings_its_loss():
 
 def test_names_that_outnumber_a_stored_head_are_not_its_own():
     assert StoredModel("old.mdl", {}, Classes(("no", "yes"))).head_classes(1).names == ("0",)
+
+
+def mask_shards(name, mask):
+    for kind, picture in (("images", np.zeros((32, 32), np.uint8)), ("masks", mask)):
+        Path(f"raw_{name}", kind).mkdir(parents=True)
+        for number in range(2):
+            Image.fromarray(picture).save(f"raw_{name}/{kind}/{number}.png")
+    main(["preprocess", "images", "--input_dir", f"raw_{name}", "--output_dir", name, "--processes", "1"])
+    return name
+
+
+@pytest.mark.parametrize("train, evaluate", [("ids", "colours"), ("colours", "ids"), ("[ids,colours]", "colours")])
+def test_numbered_masks_never_meet_coloured_ones_in_silence(train, evaluate, capsys):
+    ids = (np.arange(32 * 32).reshape(32, 32) // 400).astype(np.uint8)
+    mask_shards("ids", ids)
+    mask_shards("colours", np.array([(0, 0, 0), (255, 0, 0), (0, 255, 0)], np.uint8)[ids])
+    command("unet", "--max_steps", "1", train=train, evaluate=evaluate, sets=["train_input.crop_size=null"])
+    assert printed(capsys).count("ids only numbers its classes") == 1
+
+
+def test_labels_from_one_are_pointed_out_and_the_advice_works(capsys):
+    save_twin("Model")
+    shards("classify", table([1, 2] * 3), "data")
+    advice = re.search(r"pass (--labels) (\S+)\.", printed(capsys)).groups()
+    data = shards("classify", table([1, 2] * 3), "again", *advice)
+    assert "eval/positive_f1" in command("bert/classifier", *ONE_STEP, train=data, evaluate=data)
 
 
 def scored(metric, *columns):

@@ -81,6 +81,10 @@ def test_an_exported_tagger_splits_words_as_it_was_trained_to():
     )
     save_twin("ForMaskedLM", family="Roberta", vocab_size=pieces.get_vocab_size(), pad_token_id=1)
     pieces.save_model("twin")
+    main(["convert", "twin", "plain"])
+    for option in (False, True):
+        source, export = (hf.AutoTokenizer.from_pretrained(one, add_prefix_space=option) for one in ("twin", "plain"))
+        assert export("mira visits", "oslo").input_ids == source("mira visits", "oslo").input_ids
     data = shards("tokens", "mira B-PER\nvisits O\n\nmira B-PER\nis O\n", "data")
     command("bert/token_classifier", "--checkpoint_path", "twin", "--max_steps", "1", train=data)
     main(["convert", "run", "out"])

@@ -206,6 +206,7 @@ def test_sampling_keeps_to_the_top():
     torch.manual_seed(0)
     for sampling, chances in [
         (Sampling(0), [1]),
+        (Sampling(1e-300), [1]),
         (Sampling(1), [0.5, 0.3, 0.15, 0.05]),
         (Sampling(1, top_k=2), [0.625, 0.375]),
         (Sampling(1, top_p=0.85), [0.526, 0.316, 0.158]),

@@ -5,7 +5,7 @@ import inspect
 from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, create_model, model_validator
+from pydantic import ConfigDict, Field, create_model, model_validator
 
 from modelzoo.common.params import vendor_keys
 from modelzoo.common.params.legacy_dialect import SCHEDULE_SPELLINGS, respell_schedule
@@ -99,6 +99,12 @@ def _arguments(kind: Any) -> dict[str, Any]:
     return fields
 
 
+class _MadeAtRunTime(Section):
+    """Such a class has no source, and pydantic would search the whole stack for its docstrings."""
+
+    model_config = ConfigDict(use_attribute_docstrings=False)
+
+
 def read_optimizer(section: dict[str, Any], problems: Problems) -> Recipe | None:
     path, before = ("optimizer",), len(problems.errors)
     given = str(section.get("optimizer_type", ""))
@@ -109,7 +115,7 @@ def read_optimizer(section: dict[str, Any], problems: Problems) -> Recipe | None
         problems.error_at((*path, "optimizer_type"), f"{cause} {suggest(given, OPTIMIZERS)}")
         return None
     fields = _arguments(OPTIMIZERS[name])
-    schema = create_model("OptimizerConfig", __base__=OptimizerConfig, **fields)
+    schema: Any = create_model("OptimizerConfig", __base__=(OptimizerConfig, _MadeAtRunTime), **fields)
     config = schema.check(FILE_DEFAULTS.get(name, {}) | section, path, problems)
     if config is None:
         return None
@@ -224,7 +230,7 @@ def _read_named(spec: dict[str, Any], path: KeyPath, problems: Problems) -> LRSc
         raise ArgumentError("schedulers", f"{name} needs a list of schedules")
     stages = _read_each(inner, (*path, "schedulers"), problems)
     keys: dict[str, Any] = {"total_iters": (Positive | None, None), **fields}
-    schema = create_model(name, __base__=Section, **keys)
+    schema = create_model(name, __base__=_MadeAtRunTime, **keys)
     checked = schema.check(spec, path, problems)
     if checked is None or stages is None:
         return None
