@@ -17,6 +17,7 @@ from modelzoo.errors import ArgumentError, nearest, suggest
 Positive = Annotated[int, Field(gt=0, lt=2**63)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Rate = Annotated[float, Field(ge=0)]
+Above0 = Annotated[float, Field(gt=0)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 # A positive number, or `auto` for one that `Section.complete` takes from the data. Where other mistakes keep the data

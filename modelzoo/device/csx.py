@@ -96,6 +96,7 @@ class Emulator(Device):
         )
         self._programs: dict[ProgramKey, CapturedProgram] = {}
         self._handles: dict[ProgramKey, int] = {}  # of those that the engine has loaded
+        self._foreign: dict[int, tuple[Graph, int]] = {}  # by id, the graphs given to `execute`, with their handles
         self._retired: list[int] = []  # handles that the engine has yet to unload
         self._contracts: dict[tuple[Step, bool], list[contract.Contract]] = {}
         self._first_graphs: dict[Call, Graph] = {}  # to tell whether a new capture differs
@@ -191,6 +192,18 @@ class Emulator(Device):
             self.sync()
             self._fingerprint = self._take_fingerprint()
         return result
+
+    def execute(self, graph: Graph, inputs: list[Tensor], loss_scale: Tensor | None = None) -> list[Tensor]:
+        """Run a graph that another front end has made, on the model's tensors of the names that it gives."""
+        self._catch_up()
+        if id(graph) not in self._foreign:
+            if len(self._foreign) >= MAX_PROGRAMS:
+                self.engine.unload(self._foreign.pop(next(iter(self._foreign)))[1])
+            self._foreign[id(graph)] = graph, self.engine.load(graph)
+        _, handle = self._foreign[id(graph)]
+        outcome = self.engine.run(handle, Feed(inputs, named_tensors(self.model), {}, loss_scale))
+        self._has_run = True
+        return outcome.outputs
 
     @property
     def _title(self) -> str:

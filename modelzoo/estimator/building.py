@@ -2,25 +2,42 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from modelzoo.errors import InputError
+from modelzoo.estimator import keras_state, tf_internals
 from modelzoo.estimator.framework import tf, v1
+from modelzoo.estimator.gradients import BackwardPass, final_passes, marking_gradients
+from modelzoo.estimator.graphs import ancestors, only_reads, ops_of, resources_of, was_made_in
 from modelzoo.estimator.spec import EstimatorSpec, ModeKeys
-
-_WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 
 
 @dataclass
 class Built:
+    """The graph of one mode. A step of it computes `results` and runs `updates`."""
+
+    mode: str
     dataset: Any
     iterator: Any
     batch: list[Any]  # the features' and labels' tensors
+    reading: list[Any]  # the ops that give them, and the parts of any sparse or ragged ones
     spec: EstimatorSpec
-    updates: list[Any]  # writes to variables that nothing in the spec depends on
+    marker: Any = field(default_factory=tf.no_op)  # fetched with every step, to tell it from a hook's own calls
+    updates: list[Any] = field(default_factory=list)  # the train_op, the metrics' updates, and Keras's assignments
+    metrics: dict[str, Any] = field(default_factory=dict)  # their values, in evaluation
+    backward_passes: list[BackwardPass] = field(default_factory=list)  # in training on the device
+
+    @property
+    def results(self) -> list[Any]:
+        results = self.spec.predictions if self.mode == ModeKeys.PREDICT else self.spec.loss
+        return [tensor for tensor in tf.nest.flatten(results) if isinstance(tensor, tf.Tensor)]
+
+    @property
+    def step(self) -> set[Any]:
+        return ancestors(ops_of([self.results, self.updates]))
 
 
 def call(function: Callable[..., Any], **offered: Any) -> Any:
@@ -35,23 +52,6 @@ def call(function: Callable[..., Any], **offered: Any) -> Any:
     return function(**{name: value for name, value in offered.items() if name in arguments})
 
 
-def ancestors(ops: Iterable[Any], stop: Iterable[Any] = ()) -> set[Any]:
-    found, pending, stop = set(), list(ops), set(stop)
-    while pending:
-        if (op := pending.pop()) not in found and op not in stop:
-            found.add(op)
-            pending += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
-    return found
-
-
-def ops_of(nest: Any) -> list[Any]:
-    return [
-        getattr(item, "op", item)
-        for item in tf.nest.flatten(nest)
-        if isinstance(item, tf.Tensor | tf.Operation | tf.Variable)
-    ]
-
-
 @contextmanager
 def new_graph(seed: int | None) -> Iterator[Any]:
     # Keras numbers its layers through the whole process, so a second graph's names would not match the checkpoint.
@@ -59,6 +59,7 @@ def new_graph(seed: int | None) -> Iterator[Any]:
     with tf.Graph().as_default() as graph:
         if seed is not None:
             tf.keras.utils.set_random_seed(seed)
+        v1.get_variable_scope().set_use_resource(True)  # `disable_v2_behavior` asks for a kind that the device lacks
         v1.train.create_global_step()
         yield graph
 
@@ -71,7 +72,7 @@ def dataset_of(input_fn: Callable[..., Any], mode: str, params: Any, config: Any
     return dataset
 
 
-def build(model_fn: Callable[..., Any], dataset: Any, mode: str, params: Any, config: Any) -> Built:
+def build(model_fn: Callable[..., Any], dataset: Any, mode: str, params: Any, config: Any, for_device: bool) -> Built:
     iterator = v1.data.make_initializable_iterator(dataset)
     element = iterator.get_next()
     if isinstance(element, tuple) and len(element) != 2:
@@ -80,28 +81,69 @@ def build(model_fn: Callable[..., Any], dataset: Any, mode: str, params: Any, co
         )
     features, labels = element if isinstance(element, tuple) else (element, None)
     labels = None if mode == ModeKeys.PREDICT else labels
-    spec = call(model_fn, features=features, labels=labels, mode=mode, params=params, config=config)
+    passes: list[BackwardPass] = []
+    with ExitStack() as stack:
+        if for_device:
+            stack.enter_context(tf_internals.functional_control_flow())
+            passes = stack.enter_context(marking_gradients())
+        spec = call(model_fn, features=features, labels=labels, mode=mode, params=params, config=config)
     if not isinstance(spec, EstimatorSpec):
         raise InputError(f"model_fn must return an EstimatorSpec in mode {mode}, not {type(spec).__name__}.")
-    return Built(
-        dataset,
-        iterator,
-        [leaf for leaf in tf.nest.flatten(element) if isinstance(leaf, tf.Tensor)],
-        spec,
-        _updates(spec),
-    )
+
+    batch = [leaf for leaf in tf.nest.flatten(element) if isinstance(leaf, tf.Tensor)]
+    built = Built(mode, dataset, iterator, batch, ops_of(tf.nest.flatten(element, expand_composites=True)), spec)
+    _arrange_updates(built)
+    if mode == ModeKeys.TRAIN:
+        built.backward_passes = final_passes(passes, spec.loss, built.step)
+    return built
 
 
-def _updates(spec: EstimatorSpec) -> list[Any]:
-    """Keras assigns to dropout's seed, BatchNorm's statistics and a metric's totals, expecting that to run by itself.
+def _arrange_updates(built: Built) -> None:
+    writes = keras_state.loose_writes()
+    by_optimizer = [op for op in writes if was_made_in(op, keras_state.OPTIMIZERS)]
+    if built.mode == ModeKeys.TRAIN:
+        built.updates = [*_train_ops(built.spec.train_op), *writes]
+        if by_optimizer:
+            built.updates += _count_step(built)
+    else:  # a model_fn may make its train_op in every mode
+        writes = [op for op in writes if op not in by_optimizer]
+        built.updates = writes.copy()
+    if built.mode == ModeKeys.EVAL:
+        _add_metrics(built)
 
-    In a graph it would not: every step would drop the same units.
-    """
-    variables = [*v1.global_variables(), *v1.local_variables()]
-    arranged = ancestors([*ops_of([spec.train_op, spec.loss]), *(variable.initializer for variable in variables)])
-    return [
-        op
-        for op in v1.get_default_graph().get_operations()
-        if op.type in _WRITES and op not in arranged and (made_in := [frame.filename for frame in op.traceback])
-        if any(f"/keras/src/{part}/" in file for file in made_in for part in ("layers", "random", "metrics"))
-    ]
+    for op in writes:  # or one that needs nothing of the batch might run once more, when the data has ended
+        tf_internals.add_control_input(op, built.reading[0])
+    written = {variable for op in writes for variable in resources_of(op)}
+    keras_state.keep_program_order(built.step, {*written, v1.train.get_global_step().op})
+
+
+def _train_ops(train_op: Any) -> list[Any]:
+    """A Keras optimizer returns its count of steps, which is no op."""
+    parts = [part for part in tf.nest.flatten(train_op) if not isinstance(part, tf.keras.Variable)]
+    return [tf.group(parts)]
+
+
+def _count_step(built: Built) -> list[Any]:
+    """A Keras optimizer cannot be given the global step, so it is advanced here unless the script does that."""
+    counter = v1.train.get_global_step()
+    if any(counter.op in resources_of(op) and not only_reads(op) for op in built.step):
+        return []
+    with tf.control_dependencies(built.updates):
+        return [counter.assign_add(1, read_value=False)]
+
+
+def _add_metrics(built: Built) -> None:
+    totals = set()
+    for name, metric in (built.spec.eval_metric_ops or {}).items():
+        if isinstance(metric, tf.keras.metrics.Metric):
+            built.metrics[name] = metric.result()
+            totals |= {variable.value.op for variable in metric.variables}
+        elif isinstance(metric, tuple) and len(metric) == 2:
+            built.metrics[name] = metric[0]
+            built.updates.append(tf.group(metric[1]))
+        else:
+            raise InputError(f"eval_metric_ops[{name!r}]: expected a (value, update op) pair or a Keras metric.")
+    # A Keras metric's totals start from zero, and are not looked for in the checkpoint.
+    saved = v1.get_collection_ref(v1.GraphKeys.GLOBAL_VARIABLES)
+    v1.get_collection_ref(v1.GraphKeys.LOCAL_VARIABLES).extend(variable for variable in saved if variable.op in totals)
+    saved[:] = [variable for variable in saved if variable.op not in totals]

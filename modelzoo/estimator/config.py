@@ -1,9 +1,11 @@
 """The options of an estimator's run."""
 
 import copy
+import math
 from typing import Any, Self
 
 from modelzoo.console import log
+from modelzoo.device.numerics import FORMATS
 from modelzoo.errors import InputError, suggest
 from modelzoo.estimator.cluster import current_cluster
 
@@ -13,8 +15,33 @@ _WITHOUT_EFFECT = (
 )
 
 
+def _check_precision(options: dict[str, Any]) -> None:
+    fp16_type, level = options["fp16_type"], options["precision_opt_level"]
+    if fp16_type is not None and fp16_type not in FORMATS:
+        raise InputError(f"fp16_type: expected one of {', '.join(FORMATS)}, got {fp16_type!r}.")
+    if level not in (0, 1, 2):
+        raise InputError(f"precision_opt_level: expected 0, 1 or 2, got {level!r}.")
+    also_allowed = {
+        "loss_scaling_factor": ["dynamic"],
+        "initial_loss_scale": [None],
+        "steps_per_increase": [],
+        "min_loss_scale": [],
+        "max_loss_scale": [None],
+    }
+    for name, others in also_allowed.items():
+        value = options[name]
+        if value not in others and not (isinstance(value, int | float) and 0 < value < math.inf):
+            expected = " or ".join(["a number above 0", *map(repr, others)])
+            raise InputError(f"{name}: expected {expected}, got {value!r}.")
+
+
 class CSRunConfig:
-    """The arguments of TensorFlow's old `RunConfig`, and the device's. Without an interval, checkpoints are 600 s apart."""
+    """The arguments of TensorFlow's old `RunConfig`, and the device's.
+
+    Those for precision and loss scaling mean what the params keys of their names mean for a PyTorch model.
+    `use_cbfloat16` is short for `fp16_type="cbfloat16"`, and yields to another `fp16_type`. Without an interval,
+    checkpoints are 600 s apart.
+    """
 
     def __init__(
         self,
@@ -22,6 +49,13 @@ class CSRunConfig:
         system_name: str | None = None,
         *,
         use_cbfloat16: bool = False,
+        fp16_type: str | None = None,
+        precision_opt_level: int = 1,
+        loss_scaling_factor: float | str = 1.0,
+        initial_loss_scale: float | None = None,
+        steps_per_increase: int = 2000,
+        min_loss_scale: float = 2.0**-14,
+        max_loss_scale: float | None = None,
         execution_strategy: str = "weight_streaming",
         multireplica: bool = False,
         model_dir: str | None = None,
@@ -49,6 +83,7 @@ class CSRunConfig:
             raise InputError("Give save_checkpoints_steps or save_checkpoints_secs, not both.")
         if execution_strategy not in ("pipeline", "weight_streaming"):
             raise InputError(f"execution_strategy: expected pipeline or weight_streaming, got {execution_strategy!r}.")
+        _check_precision(options)
         vars(self).update(options)
         self.cluster_spec, self.task_type, self.task_id = current_cluster()
 

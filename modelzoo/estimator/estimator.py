@@ -1,10 +1,10 @@
-"""`CerebrasEstimator`. The arithmetic always runs in TensorFlow, on this machine; `use_cs` adds the device's compile."""
+"""`CerebrasEstimator`."""
 
 import copy
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,19 @@ from modelzoo.common import input_analysis
 from modelzoo.common.params.system_file import read_system
 from modelzoo.common.trainer.reporter import Reporter
 from modelzoo.console import log
-from modelzoo.device import PlanCache, publish_report
+from modelzoo.device import PlanCache, Report, publish_report
 from modelzoo.device.emulator.compiler.compiling import compile as compile_programs
 from modelzoo.device.emulator.compiler.systems import System
 from modelzoo.device.emulator.compiler.target import Target
-from modelzoo.device.emulator.program import Program, mark_batch_axis
 from modelzoo.errors import InputError, suggest
-from modelzoo.estimator import building, input_service, lowering, rounding, sessions
+from modelzoo.estimator import building, input_service, sessions
+from modelzoo.estimator.compiling import program_of
 from modelzoo.estimator.config import CSRunConfig
+from modelzoo.estimator.device_session import DeviceSession
 from modelzoo.estimator.framework import tf, v1
 from modelzoo.estimator.input_rate import samples_per_sec
 from modelzoo.estimator.spec import ModeKeys, WarmStartSettings, check_mode
+from modelzoo.estimator.wafer import on_device
 from modelzoo.files import locked
 
 InputFn = Callable[..., Any]
@@ -33,7 +35,7 @@ InputFn = Callable[..., Any]
 class CerebrasEstimator:
     """Trains, evaluates and predicts with a TensorFlow `model_fn`, through the interface of `tf.estimator.Estimator`.
 
-    Checkpoints are TensorFlow's own, in `model_dir`. With `use_cs`, the graph is also checked and planned for the device.
+    Checkpoints are TensorFlow's own, in `model_dir`. With `use_cs`, the graph is compiled for the device and runs on it.
     """
 
     def __init__(
@@ -58,13 +60,14 @@ class CerebrasEstimator:
         self._warm_start = (
             WarmStartSettings(str(warm_start_from)) if isinstance(warm_start_from, str | Path) else warm_start_from
         )
-        self._cbfloat16 = config.use_cbfloat16 or (isinstance(params, dict) and bool(params.get("use_cbfloat16")))
+        cbfloat16 = config.use_cbfloat16 or (isinstance(params, dict) and params.get("use_cbfloat16"))
+        self._mixed_dtype = config.fp16_type or ("cbfloat16" if cbfloat16 else None)
 
     def compile(self, input_fn: InputFn, validate_only: bool = False, mode: str = ModeKeys.TRAIN) -> dict[str, Any]:
         """Returns `compile/report.json`, or raises `RunError` if the model does not compile."""
         check_mode(mode)
         self._analyze_if_asked(input_fn)
-        return self._compile(input_fn, mode, validate_only=validate_only)
+        return self._compile(input_fn, mode, validate_only=validate_only).to_dict()
 
     def train(
         self,
@@ -93,17 +96,18 @@ class CerebrasEstimator:
             if first >= last:
                 log.info("Nothing to do: %s is at step %d of %d.", checkpoint, first, last)
                 return self
-            if use_cs and self.use_cs:
-                self._compile(input_fn, ModeKeys.TRAIN, brief=True, hooks=bool(hooks))
+            report = self._compile_if(use_cs, input_fn, ModeKeys.TRAIN, hooks=bool(hooks))
+            if self._mixed_dtype and not report:
+                log.info("No effect without use_cs: %s.", "fp16_type" if self.config.fp16_type else "use_cbfloat16")
             with building.new_graph(self.config.tf_random_seed):
-                built = self._build(input_fn, ModeKeys.TRAIN, use_cs, distribute)
+                built = self._build(input_fn, ModeKeys.TRAIN, for_device=bool(report), distribute=distribute)
                 if checkpoint:
                     log.info("Resuming from %s", checkpoint)
                 else:
                     self._start_warm()
-                sessions.train(
-                    built, self.config, folder, checkpoint, range(first, last), list(hooks or ()), saving_listeners
-                )
+                with self._device(built, report) as device:
+                    hooks, listeners = list(hooks or ()), list(saving_listeners or ())
+                    sessions.train(built, self.config, folder, checkpoint, range(first, last), hooks, listeners, device)
         return self
 
     def evaluate(
@@ -116,17 +120,16 @@ class CerebrasEstimator:
         use_cs: bool = False,
     ) -> dict[str, Any]:
         """Returns the metrics with `loss` and `global_step`. `name` tells several sets apart in the logs."""
-        if use_cs and self.use_cs:
-            self._compile(input_fn, ModeKeys.EVAL, brief=True)
+        report = self._compile_if(use_cs, input_fn, ModeKeys.EVAL)
         with building.new_graph(self.config.tf_random_seed):
-            built = self._build(input_fn, ModeKeys.EVAL, use_cs)
+            built = self._build(input_fn, ModeKeys.EVAL, for_device=bool(report))
             if not steps:
                 with v1.Session() as session:
                     if session.run(built.dataset.cardinality()) == tf.data.INFINITE_CARDINALITY:
                         raise InputError("The evaluation set repeats without end. Pass steps, or leave out repeat().")
-            results = sessions.evaluate(
-                built, self.config, self._weights(checkpoint_path), steps or None, list(hooks or ())
-            )
+            checkpoint = self._weights(checkpoint_path)
+            with self._device(built, report) as device:
+                results = sessions.evaluate(built, self.config, checkpoint, steps or None, list(hooks or ()), device)
         numbers = {key: float(value) for key, value in results.items() if np.ndim(value) == 0 and key != "global_step"}
         Path(self.model_dir).mkdir(parents=True, exist_ok=True)
         with closing(Reporter(Path(self.model_dir), self.config.is_chief)) as reporter:
@@ -145,10 +148,9 @@ class CerebrasEstimator:
         num_samples: int | None = None,
         use_cs: bool = False,
     ) -> Iterator[Any]:
-        if use_cs and self.use_cs:
-            self._compile(input_fn, ModeKeys.PREDICT, brief=True)
+        report = self._compile_if(use_cs, input_fn, ModeKeys.PREDICT)
         with building.new_graph(self.config.tf_random_seed):
-            built = self._build(input_fn, ModeKeys.PREDICT, use_cs)
+            built = self._build(input_fn, ModeKeys.PREDICT, for_device=bool(report))
             wanted, checkpoint = built.spec.predictions, self._weights(checkpoint_path)
             if predict_keys:
                 keys, known = (
@@ -158,10 +160,11 @@ class CerebrasEstimator:
                 for key in set(keys) - known.keys():
                     raise InputError(f"predict_keys: model_fn's predictions have no {key!r}. {suggest(key, known)}")
                 wanted = {key: wanted[key] for key in keys}
-            if use_cs and self.use_cs and self._cbfloat16:
-                wanted = tf.nest.map_structure(rounding.rounded_result, wanted)
         left = sys.maxsize if num_samples is None else num_samples
-        with closing(sessions.predict(built, self.config, checkpoint, wanted, list(hooks or ()))) as batches:
+        with (
+            self._device(built, report) as device,
+            closing(sessions.predict(built, self.config, checkpoint, wanted, list(hooks or ()), device)) as batches,
+        ):
             for batch in batches:
                 if left <= 0:
                     return
@@ -190,17 +193,14 @@ class CerebrasEstimator:
         return tf.train.load_variable(self.model_dir, name)
 
     def _build(
-        self, input_fn: InputFn, mode: str, use_cs: bool, distribute: Callable[[Any], Any] | None = None
+        self, input_fn: InputFn, mode: str, for_device: bool, distribute: Callable[[Any], Any] | None = None
     ) -> building.Built:
         dataset = building.dataset_of(input_fn, mode, self.params, self.config)
-        built = building.build(
-            self.model_fn, distribute(dataset) if distribute else dataset, mode, self.params, self.config
-        )
-        if use_cs and self.use_cs and self._cbfloat16:
-            rounding.round_products(v1.get_default_graph())
-        elif self._cbfloat16 and mode == ModeKeys.TRAIN and use_cs != self.use_cs:
-            log.info("No effect without use_cs: use_cbfloat16.")
-        return built
+        dataset = distribute(dataset) if distribute else dataset
+        return building.build(self.model_fn, dataset, mode, self.params, self.config, for_device)
+
+    def _device(self, built: building.Built, report: Report | None) -> AbstractContextManager[DeviceSession | None]:
+        return on_device(built, self.config, report) if report else nullcontext()
 
     def _weights(self, given: str | None) -> str | None:
         if given and not (
@@ -237,28 +237,30 @@ class CerebrasEstimator:
                 return connection.system
         return read_system(name or "cs2")
 
+    def _compile_if(self, use_cs: bool, input_fn: InputFn, mode: str, hooks: bool = False) -> Report | None:
+        return self._compile(input_fn, mode, brief=True, hooks=hooks) if use_cs and self.use_cs else None
+
     def _compile(
         self, input_fn: InputFn, mode: str, validate_only: bool = False, brief: bool = False, hooks: bool = False
-    ) -> dict[str, Any]:
-        config, folder = self.config, Path(self.model_dir)
+    ) -> Report:
+        config = self.config
         with building.new_graph(config.tf_random_seed):
-            built = building.build(
-                self.model_fn, building.dataset_of(input_fn, mode, self.params, config), mode, self.params, config
-            )
-            graph, slots = lowering.lower(built, mode)
-            findings = list(lowering.findings(built, graph, mode, input_fn, self.model_fn, hooks))
-        program = Program(graph, mark_batch_axis(graph), findings)
-        mixed_dtype = "cbfloat16" if self._cbfloat16 else None
-        target = Target(self._system(), mixed_dtype, config.execution_strategy, 1, config.multireplica, slots)
-        title = getattr(self.model_fn, "__name__", "model_fn")
-        cache = PlanCache(self.compile_dir)
-        report = compile_programs([program], target, title=title, validate_only=validate_only, cache=cache)
-        publish_report(report, folder, brief=brief)
-        return report.to_dict()
+            built = self._build(input_fn, mode, for_device=True)
+            program, slots, is_whole = program_of(built, input_fn, self.model_fn, hooks)
+        target = Target(self._system(), self._mixed_dtype, config.execution_strategy, 1, config.multireplica, slots)
+        report = compile_programs(
+            [program],
+            target,
+            title=getattr(self.model_fn, "__name__", "model_fn"),
+            validate_only=validate_only or not is_whole,
+            cache=PlanCache(self.compile_dir),
+        )
+        publish_report(report, Path(self.model_dir), brief=brief)
+        return report
 
     def _analyze_if_asked(self, input_fn: InputFn) -> None:
         if request := input_analysis.requested.get():
-            report = self._compile(input_fn, ModeKeys.TRAIN, brief=True)
+            report = self._compile(input_fn, ModeKeys.TRAIN, brief=True).to_dict()
 
             def measure(workers: int) -> float:
                 return samples_per_sec(

@@ -1,160 +1,190 @@
-"""From a TensorFlow graph to the device's `Graph`, and the rules that only an estimator has."""
+"""From a step of a TensorFlow graph to one `Graph` of the device."""
 
-import math
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from modelzoo.device.emulator.findings import Finding
-from modelzoo.device.emulator.graph import Graph, Node, Source, Value
-from modelzoo.device.emulator.ops import kind_of
-from modelzoo.estimator.building import Built, ancestors, ops_of
+import numpy as np
+import torch
+from torch import Tensor
+
+from modelzoo.device.emulator.graph import Graph
+from modelzoo.estimator.building import Built
+from modelzoo.estimator.dtypes import DEVICE_TYPES
 from modelzoo.estimator.framework import tf, v1
+from modelzoo.estimator.graphs import ancestors, in_order, ops_of
+from modelzoo.estimator.ops import sparse_rows
 from modelzoo.estimator.spec import ModeKeys
+from modelzoo.estimator.stages import Stages
+from modelzoo.estimator.tidying import tidy
+from modelzoo.estimator.translator import Foreign, Handle, Stranded, Translator
+from modelzoo.estimator.variables import device_name
 
-_LIBRARIES = ("/tensorflow/", "/keras/", f"{Path(__file__).parent}/", "/contextlib.py", "/optree/")
-# A compiler that knows every shape works these out itself.
-_ABOUT_SHAPES = ("Const", "Shape", "ShapeN", "Size", "Rank", "NoOp", "Assert", "VarHandleOp", "ReadVariableOp")
-
-
-def source_of(op: Any) -> Source:
-    """A gradient's op takes the place of the op that it differentiates."""
-    op = op._original_op or op
-    frames = [frame for frame in op.traceback if not any(part in frame.filename for part in _LIBRARIES)]
-    scope = op.name.split("/")[:-1]
-    return Source(".".join(scope[:1]), *((frames[-1].filename, frames[-1].lineno) if frames else ()))
+Shapes = Mapping[Any, tuple[int, ...]]  # by a tensor's `ref()`
 
 
-def _defined_at(function: Callable[..., Any]) -> Source:
-    code = getattr(getattr(function, "func", function), "__code__", None)
-    return Source("", code.co_filename, code.co_firstlineno) if code else Source()
+@dataclass
+class LoweredStep:
+    """A graph, and how its inputs and outputs meet TensorFlow's tensors, which are given by their `ref()`."""
+
+    graph: Graph
+    inputs: list[Any] = field(default_factory=list)  # they follow the graph's first input, `Translator.draw`
+    outputs: dict[Any, int] = field(default_factory=dict)  # their places among the graph's
+    known: dict[Any, np.ndarray] = field(default_factory=dict)  # needed, and the same at every step
+    constants: dict[str, Tensor] = field(default_factory=dict)  # the graph's state, apart from variables
+    written: set[str] = field(default_factory=set)  # variables
+    checks: dict[int, tuple[Any, str]] = field(default_factory=dict)  # outputs that must be true, and whose they are
+    gradients_fit: int | None = None  # the output that is false after an overflow, when no variable is changed
+    host_ops: list[Any] = field(default_factory=list)  # what TensorFlow runs afterwards
+    stranded: dict[Any, Stranded] = field(default_factory=dict)  # why, by op
+    branched: set[Any] = field(default_factory=set)
 
 
-def _shape(tensor: Any) -> tuple[int, ...]:
-    return tuple(1 if size is None else size for size in tensor.shape) if tensor.shape.rank else ()
+def lower(
+    built: Built, variables: Sequence[Any], stages: Stages, shapes: Shapes, targets: list[Any], in_16_bits: bool
+) -> LoweredStep:
+    """`targets` are the tensors and ops that are asked for, and `shapes` those of `stages.given`."""
+    if built.mode == ModeKeys.TRAIN:
+        lowering = _Lowering(built, variables, stages, shapes)
+        if lowering.lower_training(in_16_bits):
+            return lowering.finish(targets)
+    lowering = _Lowering(built, variables, stages, shapes)
+    lowering.lower_in_order()
+    return lowering.finish(targets)
 
 
-def _flops(op: Any) -> int:
-    if op.type.startswith(("MatMul", "BatchMatMul")):
-        transposed = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
-        return 2 * math.prod(_shape(op.outputs[0])) * (_shape(op.inputs[0]) or (1, 1))[-2 if transposed else -1]
-    if op.type.startswith("Conv2D"):
-        kernel = op.outputs[0] if op.type.endswith("Filter") else op.inputs[1]
-        result = op.outputs[0] if op.type == "Conv2D" else op.inputs[2]
-        return 2 * math.prod(_shape(result)) * math.prod(_shape(kernel)[:3])
-    if op.type == "Einsum":
-        sizes: dict[str, int] = {}
-        for term, tensor in zip(op.get_attr("equation").decode().split("->")[0].split(","), op.inputs, strict=True):
-            head, _, tail = term.partition("...")
-            shape = _shape(tensor)
-            middle = math.prod(shape[len(head) : len(shape) - len(tail)])
-            sizes |= dict(zip(head, shape, strict=False)) | dict(zip(tail[::-1], shape[::-1], strict=False))
-            sizes["."] = max(middle, sizes.get(".", 1))
-        return 2 * math.prod(sizes.values())
-    return 0
+class _Lowering:
+    def __init__(self, built: Built, variables: Sequence[Any], stages: Stages, shapes: Shapes) -> None:
+        self.built, self.stages = built, stages
+        self.translator = translator = Translator()
+        self.graph = graph = translator.graph
+        self.step = LoweredStep(graph)
+        self.value_of = translator.recorder.value_of
+        self.remaining = set(stages.rest)
 
+        trainable = {variable.op for variable in v1.trainable_variables()}
+        for variable in variables:
+            handle = Handle(device_name(variable), translator.new_input(variable.shape, DEVICE_TYPES[variable.dtype]))
+            translator.variables[variable.op] = handle
+            table = graph.parameters if variable.op in trainable else graph.state
+            table[handle.name] = self.value_of(handle.tensor)
+        for tensor in stages.given:
+            shape = shapes.get(tensor.ref(), ())
+            is_held = tensor.dtype in DEVICE_TYPES
+            given = translator.new_input(shape, DEVICE_TYPES[tensor.dtype]) if is_held else Foreign(shape)
+            translator.values[tensor.ref()] = given
 
-def lower(built: Built, mode: str) -> tuple[Graph, float]:
-    """The forward and backward pass; and the optimizer, which runs beside the weights, as its state for each weight."""
-    graph, index, spec = Graph(), {}, built.spec
-    results = [
-        tensor
-        for tensor in tf.nest.flatten(spec.predictions if mode == ModeKeys.PREDICT else spec.loss)
-        if tf.is_tensor(tensor)
-    ]
-    forward = ancestors(ops_of(results), stop=ops_of(built.batch))
+    def lower_in_order(self) -> None:
+        with self.translator.recording():
+            self._translate(self.remaining)
 
-    def add(tensor: Any, like: Any = None, storage: int | None = None) -> int:
-        like, number = tensor if like is None else like, len(graph.values)
-        graph.values.append(Value(_shape(like), like.dtype.base_dtype.name, (), number if storage is None else storage))
-        index[tensor.ref()] = number
-        return number
+    def lower_training(self, in_16_bits: bool) -> bool:
+        """The forward pass, the backward pass of the scaled loss, and then all the rest as the graph's update.
 
-    graph.inputs = [add(tensor) for tensor in built.batch]
-    weights = {variable.op.name: variable for variable in v1.trainable_variables()}
-    for variable in v1.global_variables():
-        if variable.op.name in weights or variable.op in forward:
-            (graph.parameters if variable.op.name in weights else graph.state)[variable.op.name] = add(
-                variable.handle, variable
+        Returns false if the loss or a gradient has to be left to TensorFlow.
+        """
+        translator, graph, loss = self.translator, self.graph, self.built.spec.loss
+        passes = self.built.backward_passes
+        seeds = [seed for one in passes for seed in one.seeds]
+        gradients = [values for one in passes for values in one.results if values.op in self.remaining]
+        scale = translator.new_input((), torch.float32)
+        graph.loss_scale = self.value_of(scale)
+
+        with translator.recording():
+            self._translate(ancestors(ops_of([loss, seeds, [one.targets for one in passes]])))
+            if not self._on_device([loss, *seeds]):
+                return False
+            translator.recorder.backward = True
+            for seed in seeds:
+                translator.values[seed.ref()] = self._tensor(seed) * scale
+            self._translate(ancestors(ops_of(gradients)))
+            if not self._on_device(gradients):
+                return False
+
+            self._add_output(loss)
+            graph.update_start = len(graph.nodes)
+            for variable, values in (pair for one in passes for pair in one.by_variable):
+                if variable in translator.variables and self._on_device([values]):
+                    graph.gradients[translator.variables[variable].name] = self.value_of(self._tensor(values))
+            if in_16_bits and gradients:
+                self._update_unless_overflowed(gradients, scale)
+            else:
+                self._translate(self.remaining)
+        return True
+
+    def _update_unless_overflowed(self, gradients: list[Any], scale: Tensor) -> None:
+        translator = self.translator
+        for gradient in gradients:
+            translator.values[gradient.ref()] = self._tensor(gradient) / scale
+        sums = [self._tensor(gradient).sum(dtype=torch.float32) for gradient in gradients]
+        fit = torch.stack(sums).isfinite().all()
+        self.step.gradients_fit = self._output_place(fit)
+        with translator.only_if(fit, exempt=[device_name(v1.train.get_global_step())]):
+            self._translate(self.remaining)
+
+    def _translate(self, ops: set[Any]) -> None:
+        for op in in_order(ops & self.remaining):
+            self.translator.translate(op)
+            self.remaining.remove(op)
+
+    def _on_device(self, tensors: list[Any]) -> bool:
+        return all(isinstance(self.translator.values.get(tensor.ref()), Tensor | np.ndarray) for tensor in tensors)
+
+    def _tensor(self, tensor: Any) -> Tensor:
+        return self.translator.tensor(self.translator.values[tensor.ref()], tensor.dtype)
+
+    def _add_output(self, tensor: Any) -> None:
+        self.step.outputs[tensor.ref()] = self._output_place(self._tensor(tensor))
+
+    def _output_place(self, tensor: Tensor) -> int:
+        value = self.value_of(tensor)
+        if value not in self.graph.outputs:
+            self.graph.outputs.append(value)
+        return self.graph.outputs.index(value)
+
+    def finish(self, targets: list[Any]) -> LoweredStep:
+        translator, graph, step = self.translator, self.graph, self.step
+        step.host_ops = self._host_ops(targets)
+        given = {tensor.ref() for tensor in self.stages.given}
+        for tensor in [*targets, *(tensor for op in step.host_ops for tensor in op.inputs)]:
+            if isinstance(tensor, tf.Tensor) and tensor.ref() not in given:
+                if isinstance(value := translator.values.get(tensor.ref()), Tensor):
+                    self._add_output(tensor)
+                elif isinstance(value, np.ndarray):
+                    step.known[tensor.ref()] = value
+        step.checks = {self._output_place(holds): (op, message) for holds, op, message in translator.checks}
+        step.written, step.stranded, step.branched = translator.written, translator.stranded, translator.branched
+
+        tidy(graph)
+        used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+        graph.inputs = [self.value_of(translator.draw)]
+        for tensor in self.stages.given:
+            if isinstance(value := translator.values[tensor.ref()], Tensor) and self.value_of(value) in used:
+                graph.inputs.append(self.value_of(value))
+                step.inputs.append(tensor)
+        self._name_constants()
+        return step
+
+    def _host_ops(self, targets: list[Any]) -> list[Any]:
+        """The stranded ops, and those whose results they need and the device only followed as symbols."""
+        ops = set(self.translator.stranded)
+        pending = [*targets, *(tensor for op in ops for tensor in op.inputs)]
+        while pending:
+            tensor = pending.pop()
+            is_symbol = isinstance(tensor, tf.Tensor) and sparse_rows.is_symbol(
+                self.translator.values.get(tensor.ref())
             )
-    gradients = {}
-    if mode == ModeKeys.TRAIN and weights:
-        seed = v1.placeholder(spec.loss.dtype, spec.loss.shape)
-        graph.loss_scale = add(seed)
-        made = tf.gradients(spec.loss, list(weights.values()), seed)
-        gradients = {
-            name: tf.convert_to_tensor(one) for name, one in zip(weights, made, strict=True) if one is not None
-        }
+            if is_symbol and tensor.op not in ops:
+                ops.add(tensor.op)
+                pending += tensor.op.inputs
+        return in_order(ops)
 
-    needed = forward | ancestors(ops_of(gradients), stop=ops_of(built.batch))
-    for op in filter(needed.__contains__, v1.get_default_graph().get_operations()):
-        inputs = [index[tensor.ref()] for tensor in op.inputs if tensor.ref() in index]
-        if op.type == "ReadVariableOp" and inputs:
-            index[op.outputs[0].ref()] = inputs[0]
-        makes_numbers = any(tensor.dtype.is_floating for tensor in op.outputs) and op.inputs
-        if op.type in _ABOUT_SHAPES or not (inputs or makes_numbers):
-            continue
-        node = Node(
-            f"tf.{op.type}.default",
-            [{"value": value} for value in inputs],
-            {"flops": _flops(op)},
-            [],
-            op not in forward,
-            source_of(op),
-        )
-        storage = graph.values[inputs[0]].storage if inputs and kind_of(node) == "view" else None
-        node.outputs.extend(add(tensor, storage=storage) for tensor in op.outputs)
-        graph.nodes.append(node)
-    graph.outputs = [index[tensor.ref()] for tensor in results if tensor.ref() in index]
-    graph.gradients = {name: index[tensor.ref()] for name, tensor in gradients.items() if tensor.ref() in index}
-    known = graph.parameters | graph.state
-    slots = sum(math.prod(_shape(one)) for one in v1.global_variables() if one.op.name not in known and one.shape.rank)
-    return graph, slots / max(1, graph.parameter_count)
-
-
-def findings(
-    built: Built, graph: Graph, mode: str, input_fn: Callable[..., Any], model_fn: Callable[..., Any], hooks: bool
-) -> Iterator[Finding]:
-    at_input, spec = _defined_at(input_fn), built.spec
-    if loose := [tensor for tensor in built.batch if not tensor.shape.is_fully_defined()]:
-        message = f"The batch has a tensor of shape {loose[0].shape}, and the device needs every size fixed."
-        fix = "Use batch(batch_size, drop_remainder=True), and pad or tf.ensure_shape the other axes."
-        yield Finding.at(at_input, "dynamic-batch", message, fix)
-    if mode != ModeKeys.TRAIN:
-        return
-    yield from _repetition(built.dataset, at_input)
-    totals = v1.get_collection(v1.GraphKeys.METRIC_VARIABLES)
-    keras = [op for op in built.updates if any("/keras/src/metrics/" in frame.filename for frame in op.traceback)]
-    if totals or keras or spec.eval_metric_ops:
-        source = source_of([*ops_of(totals), *keras][0]) if totals or keras else _defined_at(model_fn)
-        fix = "Make metrics only when mode is ModeKeys.EVAL."
-        yield Finding.at(source, "train-metrics", "The Metrics API does not run on the device in training.", fix)
-    if hooks or spec.training_hooks or spec.training_chief_hooks:
-        message = "Hooks run here, but the real device refuses them in training."
-        yield Finding.at(
-            _defined_at(model_fn), "train-metrics", message, "Use tf.compat.v1.summary instead.", "warning"
-        )
-    for variable in v1.trainable_variables():
-        if variable.op.name not in graph.gradients:
-            message, fix = (
-                f"No gradient reaches {variable.op.name}.",
-                "Use it in the loss, or make it with trainable=False.",
-            )
-            yield Finding.at(source_of(variable.op), "no-gradient", message, fix, "warning")
-
-
-def _repetition(dataset: Any, source: Source) -> Iterator[Finding]:
-    with v1.Session() as session:
-        batches = session.run(dataset.cardinality())
-    repeats = any(
-        op.type == "RepeatDataset" and tf.get_static_value(op.inputs[1]) == -1
-        for op in v1.get_default_graph().get_operations()
-    )
-    if batches >= 0:
-        message = f"The training set ends after {batches:,} batches, and the device needs one without end."
-        yield Finding.at(source, "finite-dataset", message, "Add .repeat() before .batch().")
-    elif batches == tf.data.UNKNOWN_CARDINALITY and not repeats:
-        message = "The training set has no repeat(), and the device needs one without end."
-        yield Finding.at(
-            source, "finite-dataset", message, "Add .repeat() before .batch(), even after an endless generator."
-        )
+    def _name_constants(self) -> None:
+        """After their contents, since the device keeps those of all graphs together."""
+        for name, constant in self.translator.recorder.constants.items():
+            if name in self.graph.state:
+                contents = constant.reshape(-1).view(torch.uint8).numpy().tobytes() if constant.numel() else b""
+                digest = hashlib.sha256(f"{constant.dtype}{constant.shape}".encode() + contents).hexdigest()
+                self.graph.state[f"{name} {digest[:16]}"] = self.graph.state.pop(name)
+                self.step.constants[f"{name} {digest[:16]}"] = constant

@@ -4,18 +4,22 @@ import itertools
 import math
 import sys
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from modelzoo.common.trainer.reporter import Reporter
 from modelzoo.common.trainer.signals import stop_requests
 from modelzoo.console import log, progress
-from modelzoo.errors import InputError, RunError
+from modelzoo.errors import InputError
+from modelzoo.estimator import tf_internals
 from modelzoo.estimator.building import Built
 from modelzoo.estimator.config import CSRunConfig
+from modelzoo.estimator.device_session import DeviceSession, bad_loss
 from modelzoo.estimator.framework import tf, v1
+from modelzoo.estimator.resume_state import ResumeState
 from modelzoo.os_errors import check_readable
 
 CHECKPOINT_SECONDS = 600  # where the config names no interval
@@ -32,9 +36,21 @@ class _StopOnBadLoss(v1.train.SessionRunHook):
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         if not math.isfinite(run_values.results.item()):
-            raise RunError(
-                f"The loss is {run_values.results}, so the run stops; its checkpoints are intact. Lower the learning rate."
-            )
+            raise bad_loss(run_values.results)
+
+
+class _SessionCreator(v1.train.ChiefSessionCreator):
+    """`prepare` is given the session once it has its variables, and before any hook is."""
+
+    def __init__(self, prepare: Sequence[Callable[[Any], None]], *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.prepare = prepare
+
+    def create_session(self) -> Any:
+        session = super().create_session()
+        for prepare in self.prepare:
+            prepare(session)
+        return session
 
 
 def _scaffold(built: Built, config: CSRunConfig) -> Any:
@@ -68,12 +84,22 @@ def _check_shapes(checkpoint: str) -> None:
 
 
 @contextmanager
-def _session(scaffold: Any, config: CSRunConfig, checkpoint: str | None, hooks: Sequence[Any]) -> Iterator[Any]:
+def _session(
+    scaffold: Any,
+    config: CSRunConfig,
+    checkpoint: str | None,
+    hooks: Sequence[Any],
+    device: DeviceSession | None,
+    resume_state: ResumeState | None = None,
+) -> Iterator[Any]:
+    prepare: list[Callable[[Any], None]] = []
     if checkpoint:
         _check_shapes(checkpoint)
-    creator = v1.train.ChiefSessionCreator(
-        scaffold, config=config.session_config, checkpoint_filename_with_path=checkpoint
-    )
+        if resume_state:
+            prepare.append(partial(resume_state.restore, checkpoint=checkpoint))
+    if device:
+        prepare.append(device.take_over)
+    creator = _SessionCreator(prepare, scaffold, config=config.session_config, checkpoint_filename_with_path=checkpoint)
     try:
         session = v1.train.MonitoredSession(creator, list(hooks))
     except (
@@ -99,9 +125,11 @@ def train(
     checkpoint: str | None,
     steps: range,
     hooks: list[Any],
-    listeners: Any,
+    listeners: Sequence[Any],
+    device: DeviceSession | None,
 ) -> None:
     spec, scaffold = built.spec, _scaffold(built, config)
+    resume_state = ResumeState(built, folder, device.loss_scale if device else None)
     every = (
         {"save_steps": config.save_checkpoints_steps}
         if config.save_checkpoints_steps
@@ -112,7 +140,7 @@ def train(
         v1.train.CheckpointSaverHook(
             str(folder),
             scaffold=scaffold,
-            listeners=listeners,
+            listeners=[resume_state, *listeners],
             save_graph_def=config.checkpoint_save_graph_def,
             **every,
         )
@@ -124,19 +152,20 @@ def train(
     if checkpoint:  # before the session opens, since it saves at once and would forget the earlier ones
         scaffold.saver.recover_last_checkpoints(tf.train.get_checkpoint_state(str(folder)).all_model_checkpoint_paths)
     counter = v1.train.get_global_step()
-    with tf.control_dependencies([tf.group(spec.train_op, *built.updates)]):
-        fetches = tf.identity(spec.loss), counter.read_value(), _rows(built)
+    with tf.control_dependencies([tf.group(built.updates)]):
+        fetches = tf.identity(spec.loss), counter.read_value(), _rows(built), built.marker
 
     with (
         closing(Reporter(folder, writes=True)) as reporter,
         stop_requests() as requests,
         progress("train", steps.stop if steps.stop < sys.maxsize else None, steps.start) as show,
-        _session(scaffold, config, checkpoint, hooks) as session,
+        _session(scaffold, config, checkpoint, hooks, device, resume_state) as session,
     ):
         reporter.rewind(step := steps.start)
         began, seen = time.perf_counter(), 0
         while step < steps.stop and not session.should_stop() and not requests:
-            loss, reached, rows = session.run(fetches)
+            scale = device.dynamic_scale() if device else {}
+            loss, reached, rows, _ = session.run(fetches)
             if reached <= step:
                 raise InputError(
                     "train_op does not advance the global step. Pass global_step=tf.compat.v1.train.get_global_step()."
@@ -144,9 +173,8 @@ def train(
             step, seen = int(reached), seen + int(rows)
             show(step, f"step {step}")
             if step == steps.stop or (config.log_step_count_steps and step % config.log_step_count_steps == 0):
-                reporter.record(
-                    "train", step, {"loss": loss.item(), "samples_per_sec": seen / (time.perf_counter() - began)}
-                )
+                values = {"loss": loss.item(), **scale, "samples_per_sec": seen / (time.perf_counter() - began)}
+                reporter.record("train", step, values, details=device.statistics() if device else {})
                 began, seen = time.perf_counter(), 0
             elif config.save_summary_steps and step % config.save_summary_steps == 0:
                 reporter.scalars("train", step, {"loss": loss.item()})
@@ -160,31 +188,21 @@ def _rows(built: Built) -> Any:
 
 
 def evaluate(
-    built: Built, config: CSRunConfig, checkpoint: str | None, steps: int | None, hooks: list[Any]
+    built: Built,
+    config: CSRunConfig,
+    checkpoint: str | None,
+    steps: int | None,
+    hooks: list[Any],
+    device: DeviceSession | None,
 ) -> dict[str, Any]:
     """The loss is weighted by rows, so that a short last batch does not count for more."""
-    values, updates, totals = {}, [], set()
-    for name, metric in (built.spec.eval_metric_ops or {}).items():
-        if isinstance(metric, tf.keras.metrics.Metric):
-            values[name] = metric.result()
-            totals |= {variable.value.op for variable in metric.variables}
-        elif isinstance(metric, tuple) and len(metric) == 2:
-            values[name] = metric[0]
-            updates.append(metric[1])
-        else:
-            raise InputError(f"eval_metric_ops[{name!r}]: expected a (value, update op) pair or a Keras metric.")
-    everything = v1.get_collection_ref(v1.GraphKeys.GLOBAL_VARIABLES)
-    v1.get_collection_ref(v1.GraphKeys.LOCAL_VARIABLES).extend(
-        variable for variable in everything if variable.op in totals
-    )
-    everything[:] = [variable for variable in everything if variable.op not in totals]
-    fetches, counter = (built.spec.loss, _rows(built), updates, built.updates), v1.train.get_global_step()
+    fetches = built.spec.loss, _rows(built), built.updates, built.marker
+    counter = v1.train.get_global_step()
+    hooks = [*hooks, *(built.spec.evaluation_hooks or ())]
 
     total, counted = 0.0, 0
-    with _session(
-        _scaffold(built, config), config, checkpoint, [*hooks, *(built.spec.evaluation_hooks or ())]
-    ) as session:
-        raw = session._tf_sess()  # the monitored one closes when the data ends
+    with _session(_scaffold(built, config), config, checkpoint, hooks, device) as session:
+        raw = tf_internals.raw_session(session)  # the monitored one closes when the data ends
         try:
             for _ in itertools.islice(itertools.count(), steps):
                 if session.should_stop():
@@ -195,20 +213,27 @@ def evaluate(
             pass
         if not counted:
             raise InputError("The evaluation set gives no batches. Lower its batch size.")
-        metrics, step = raw.run((values, counter))
+        metrics, step = raw.run((built.metrics, counter))
     return {**metrics, "loss": total / counted, "global_step": int(step)}
 
 
 def predict(
-    built: Built, config: CSRunConfig, checkpoint: str | None, wanted: Any, hooks: list[Any]
+    built: Built,
+    config: CSRunConfig,
+    checkpoint: str | None,
+    wanted: Any,
+    hooks: list[Any],
+    device: DeviceSession | None,
 ) -> Generator[Any, None, None]:
     with built.iterator.initializer.graph.as_default():
-        opened = _session(_scaffold(built, config), config, checkpoint, [*hooks, *(built.spec.prediction_hooks or ())])
+        hooks = [*hooks, *(built.spec.prediction_hooks or ())]
+        opened = _session(_scaffold(built, config), config, checkpoint, hooks, device)
         session = opened.__enter__()
     # The graph is no longer the default here, so the caller can use TensorFlow between two results.
     try:
         while not session.should_stop():
-            yield session.run(wanted)
+            predictions, *_ = session.run((wanted, built.updates, built.marker))
+            yield predictions
     except tf.errors.OutOfRangeError:
         pass
     finally:

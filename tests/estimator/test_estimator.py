@@ -9,19 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from helpers import ROOT, SHARED, needs_shared, python, tiny, train
 
 from modelzoo.cli.main import main
 from modelzoo.common.trainer import Results
-from modelzoo.device.numerics import round_to
 from modelzoo.errors import InputError, RunError
 
 pytest.importorskip("tensorflow", reason="TensorFlow is not installed: pip install tensorflow-cpu")
 
 from modelzoo.estimator import CerebrasEstimator, CSRunConfig, CSSlurmClusterResolver, EstimatorSpec, ModeKeys
 from modelzoo.estimator.framework import tf, v1
-from modelzoo.estimator.rounding import round_to_cbfloat16
 
 TEMPLATE = ROOT / "models/fc_mnist/tf/run.py"
 X = np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
@@ -116,16 +113,6 @@ def test_both_frameworks_count_fc_mnist_alike():
     ours = train("fc_mnist", tiny("fc_mnist", "model.hidden_sizes=[256,128]"), device="CSX", compile_only=True).report
     assert theirs["parameters"] == ours["parameters"] == 235_146
     assert theirs["flops_per_sample"] == pytest.approx(ours["flops_per_sample"], rel=0.05)
-
-
-def test_cbfloat16_rounds_as_the_emulator_does():
-    bits = torch.randint(1 << 31, (100_000,), generator=torch.Generator().manual_seed(0)).int().view(torch.float32)
-    values = bits[bits.isfinite()]
-    assert np.array_equal(round_to_cbfloat16(tf.constant(values.numpy())), round_to(values, "cbfloat16").numpy())
-    for folder, on in (("exact", False), ("narrow", True)):
-        estimator(folder=folder, use_cbfloat16=on).train(points, steps=8)
-    exact, narrow = (Results(Path(folder)).losses for folder in ("exact", "narrow"))
-    assert narrow != exact and narrow == pytest.approx(exact, rel=0.02)
 
 
 def test_mistakes_are_named():

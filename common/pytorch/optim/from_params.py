@@ -2,22 +2,20 @@
 
 import dataclasses
 import inspect
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import torch
-from pydantic import ConfigDict, Field, create_model, model_validator
+from pydantic import ConfigDict, create_model, model_validator
 
 from modelzoo.common.params import vendor_keys
 from modelzoo.common.params.legacy_dialect import SCHEDULE_SPELLINGS, respell_schedule
 from modelzoo.common.params.problems import KeyPath, Problems
-from modelzoo.common.params.section import Invalid, Positive, Rate, Section
+from modelzoo.common.params.section import Above0, Invalid, Positive, Rate, Section
 from modelzoo.common.pytorch import optim
 from modelzoo.common.pytorch.optim import lr_scheduler
 from modelzoo.common.pytorch.optim.lr_scheduler import ChainedScheduler, ConstantLR, LRScheduler, SequentialLR
 from modelzoo.device.optimizing import make_optimizer
 from modelzoo.errors import ArgumentError, suggest
-
-Above0 = Annotated[float, Field(gt=0)]
 
 OPTIMIZERS: dict[str, Any] = {name: getattr(optim, name) for name in optim.__all__ if name != "lr_scheduler"}
 OPTIMIZERS["Adafactor"] = optim.T5Adafactor

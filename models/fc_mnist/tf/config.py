@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from modelzoo.common.params import Section
 from modelzoo.common.params.load import read_params
-from modelzoo.common.params.section import Count, Positive, Probability, Rate
+from modelzoo.common.params.section import Above0, Count, Positive, Probability, Rate
 from modelzoo.common.params.view import plain
 from modelzoo.console import log
 
@@ -39,6 +39,12 @@ class AdamConfig(Section):
     """Also `beta1` and `beta2`."""
     eps: Rate = 1e-8
     """Also `epsilon`."""
+    loss_scaling_factor: Above0 | Literal["dynamic"] = 1.0
+    """This and the keys below have the meanings of the PyTorch harness's."""
+    initial_loss_scale: Above0 | None = None
+    steps_per_increase: Positive = 2000
+    min_loss_scale: Above0 = 2.0**-14
+    max_loss_scale: Above0 | None = None
 
 
 class RunConfig(Section):
@@ -62,6 +68,7 @@ class RunConfig(Section):
     system: str | None = None
     execution_strategy: Literal["weight_streaming", "pipeline"] = "weight_streaming"
     multireplica: bool = False
+    precision_opt_level: Literal[0, 1, 2] = 1
     compile_dir: str | None = None
 
 
@@ -77,8 +84,6 @@ def read(source: Any, overrides: list[str], flags: dict[str, Any]) -> tuple[dict
     run = RunConfig.check(params["runconfig"], ("runconfig",), problems)
     problems.raise_errors()
     assert run is not None
-    if params["model"].get("mixed_precision") and params["model"].get("fp16_type") != "cbfloat16":
-        problems.no_effect.append("model.mixed_precision (only cbfloat16 is emulated in TensorFlow)")
     if problems.no_effect:
         log.info("No effect here: %s.", ", ".join(dict.fromkeys(problems.no_effect)))
     return plain(params), run

@@ -22,10 +22,17 @@ def main() -> None:
     from modelzoo.estimator import CerebrasEstimator, CSRunConfig
     from modelzoo.estimator.framework import tf
 
+    model, optimizer = params["model"], FOLDER.module("config").AdamConfig.read(params, "optimizer")
     config = CSRunConfig(
         cs_ip=run.cs_ip,
         system_name=run.system,
-        use_cbfloat16=params["model"].get("fp16_type") == "cbfloat16",
+        fp16_type=model.get("fp16_type", "bfloat16") if model.get("mixed_precision") else None,
+        precision_opt_level=run.precision_opt_level,
+        loss_scaling_factor=optimizer.loss_scaling_factor,
+        initial_loss_scale=optimizer.initial_loss_scale,
+        steps_per_increase=optimizer.steps_per_increase,
+        min_loss_scale=optimizer.min_loss_scale,
+        max_loss_scale=optimizer.max_loss_scale,
         execution_strategy=run.execution_strategy,
         multireplica=run.multireplica,
         tf_random_seed=run.seed,
@@ -59,9 +66,10 @@ def main() -> None:
         checkpoints = state.all_model_checkpoint_paths
     for checkpoint in checkpoints:
         if run.mode == "predict":
-            write_predictions(estimator.predict(input_fn, checkpoint_path=checkpoint), Path(run.model_dir))
+            rows = estimator.predict(input_fn, checkpoint_path=checkpoint, use_cs=True)
+            write_predictions(rows, Path(run.model_dir))
         else:
-            estimator.evaluate(input_fn, max(0, run.eval_steps or 0) or None, checkpoint_path=checkpoint)
+            estimator.evaluate(input_fn, max(0, run.eval_steps or 0) or None, checkpoint_path=checkpoint, use_cs=True)
 
 
 def write_predictions(rows: Any, folder: Path) -> None:

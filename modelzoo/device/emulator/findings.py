@@ -28,6 +28,7 @@ CODES = {
     "dynamic-batch": "TensorFlow: the batch has no fixed shape.",
     "finite-dataset": "TensorFlow: the training set does not repeat.",
     "train-metrics": "TensorFlow: the Metrics API or a user's hook is used in training.",
+    "on-host": "TensorFlow: an op cannot run on the device, so it and what follows from it run in TensorFlow.",
 }
 
 

@@ -89,6 +89,9 @@ class Graph:
     outputs: list[int] = field(default_factory=list)
     gradients: dict[str, int] = field(default_factory=dict)
     rebound: dict[str, int] = field(default_factory=dict)  # state that the step replaces by assignment
+    # A training graph may apply its own gradients, in the nodes from this one on. They run in float32, and only if
+    # the loss, which is then the first output, is finite. Without it, the gradients are summed for an `Updater`.
+    update_start: int | None = None
 
     @property
     def parameter_count(self) -> int:

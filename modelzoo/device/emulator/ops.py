@@ -11,28 +11,17 @@ class Row(NamedTuple):
     about: str
     documented: str
     assumed: str
-    tensorflow: str  # all assumed: the vendor lists layers, not ops
 
 
 TABLE = {
-    "matmul": Row(
-        "Matrix products", "addmm bmm dot mm mv", "addmv baddbmm linear_cross_entropy_step",
-        "BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum MatMul",
-    ),
-    "convolution": Row(
-        "Convolutions", "convolution convolution_backward", "",
-        "Conv2D Conv2DBackpropFilter Conv2DBackpropInput",
-    ),
-    "attention": Row("Attention", "attention_backward attention_forward", "", ""),
-    "embedding": Row(
-        "Table look-ups", "embedding embedding_dense_backward", "",
-        "Gather GatherV2 ResourceGather UnsortedSegmentSum",
-    ),
+    "matmul": Row("Matrix products", "addmm bmm dot mm mv", "addmv baddbmm linear_cross_entropy_step"),
+    "convolution": Row("Convolutions", "convolution convolution_backward", ""),
+    "attention": Row("Attention", "attention_backward attention_forward", ""),
+    "embedding": Row("Table look-ups", "embedding embedding_dense_backward", ""),
     "norm": Row(
         "Normalisation",
         "native_batch_norm native_batch_norm_backward native_group_norm native_group_norm_backward native_layer_norm "
         "native_layer_norm_backward", "",
-        "FusedBatchNormGradV3 FusedBatchNormV3",
     ),
     "loss": Row(
         "Losses",
@@ -40,19 +29,16 @@ TABLE = {
         "nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward",
         "binary_cross_entropy binary_cross_entropy_backward huber_loss huber_loss_backward smooth_l1_loss "
         "smooth_l1_loss_backward",
-        "L2Loss LogSoftmax SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits",
     ),
     "reduction": Row(
         "Reductions", "all logsumexp mean min std sum var",
-        "amax amin any argmax argmin cumsum linalg_vector_norm max var_mean",
-        "All Any ArgMax ArgMin BiasAddGrad Cumsum Max Mean Min Prod Sum",
+        "amax amin any argmax argmin cumsum linalg_vector_norm max prod var_mean",
     ),
     "function": Row(
         "Softmax, powers and logarithms",
         "_softmax _softmax_backward_data acos acosh asin atan cosh exp expm1 log log10 log1p log2 pow rsqrt sinh sqrt tan",
-        "_safe_softmax cos erf exp2 log_sigmoid_backward log_sigmoid_forward reciprocal sin softplus softplus_backward",
-        "Cos Erf Erfc Exp Log Log1p Pow Reciprocal Rsqrt RsqrtGrad Sin Softmax Softplus Sqrt SqrtGrad Square "
-        "SquaredDifference",
+        "_safe_softmax cos erf erfc exp2 log_sigmoid_backward log_sigmoid_forward reciprocal sin softplus "
+        "softplus_backward",
     ),
     "elementwise": Row(
         "Arithmetic and activations",
@@ -62,50 +48,41 @@ TABLE = {
         "floor_divide fmod ge gt hardsigmoid hardsigmoid_backward hardtanh hardtanh_backward isinf isnan isneginf le "
         "leaky_relu leaky_relu_backward lerp logical_and logical_not logical_or logical_xor lt masked_fill maximum minimum "
         "mish mish_backward nan_to_num ne neg remainder round rsub sgn sign trunc",
-        "Abs Add AddN AddV2 BiasAdd Ceil DivNoNan Elu EluGrad Equal Floor FloorDiv FloorMod Greater GreaterEqual IsFinite "
-        "LeakyRelu LeakyReluGrad Less LessEqual LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual "
-        "RealDiv Relu Relu6 Relu6Grad ReluGrad Round Select SelectV2 Selu SeluGrad Sigmoid SigmoidGrad Sign Sub Tanh "
-        "TanhGrad",
     ),
-    "dropout": Row("Dropout", "dropout_backward dropout_forward native_dropout native_dropout_backward", "", ""),
+    "dropout": Row("Dropout", "dropout_backward dropout_forward native_dropout native_dropout_backward", ""),
     "pool": Row(
         "Pooling and resizing", "max_pool2d_with_indices max_pool2d_with_indices_backward",
         "_adaptive_avg_pool2d _adaptive_avg_pool2d_backward avg_pool2d avg_pool2d_backward avg_pool3d avg_pool3d_backward "
         "max_pool3d_with_indices max_pool3d_with_indices_backward upsample_bilinear2d upsample_bilinear2d_backward "
         "upsample_nearest2d upsample_nearest2d_backward upsample_nearest3d upsample_nearest3d_backward "
         "upsample_trilinear3d upsample_trilinear3d_backward",
-        "AvgPool AvgPoolGrad MaxPool MaxPoolGrad",
     ),
     "copy": Row(
         "Moving data",
         "_to_copy cat constant_pad_nd flip gather index_add reflection_pad1d reflection_pad1d_backward reflection_pad2d "
         "reflection_pad2d_backward roll scatter_add triu",
         "clone copy diagonal_backward index index_put index_select repeat scatter select_backward slice_backward stack tril",
-        "BroadcastTo Cast ConcatV2 DynamicStitch OneHot Pack Pad PadV2 Slice Split SplitV StridedSlice StridedSliceGrad "
-        "Tile Transpose Unpack",
     ),
     "fill": Row(
         "New tensors", "arange empty fill full full_like ones zeros zeros_like",
         "empty_like empty_strided eye linspace new_empty new_empty_strided new_full new_ones new_zeros ones_like "
         "scalar_tensor zero",
-        "Fill OnesLike Range ZerosLike",
     ),
     "random": Row(
         "Random numbers", "",
-        "bernoulli get_random_state normal rand rand_like randint randint_like randn randn_like set_random_state uniform",
-        "RandomStandardNormal RandomUniform StatelessRandomGetKeyCounter StatelessRandomNormalV2 StatelessRandomUniformV2",
+        "bernoulli get_random_state normal rand rand_like randint randint_like randn randn_like "
+        "seeded_normal seeded_uniform set_random_state uniform",
     ),
     "view": Row(
         "Views, which cost nothing", "_unsafe_view expand t unbind view",
         "alias as_strided diagonal permute select slice split split_with_sizes squeeze transpose unfold unsafe_split "
         "unsqueeze",
-        "ExpandDims Identity IdentityN PreventGradient Reshape Snapshot Squeeze StopGradient",
     ),
 }  # fmt: skip
 
 OUR_KERNELS = (
     "attention_backward attention_forward dropout_backward dropout_forward gelu_tanh_backward gelu_tanh_forward "
-    "get_random_state linear_cross_entropy_step set_random_state"
+    "get_random_state linear_cross_entropy_step seeded_normal seeded_uniform set_random_state"
 )
 MATMUL_KINDS = ("matmul", "convolution", "attention")
 
@@ -113,7 +90,7 @@ _KINDS = {
     ("modelzoo" if name in OUR_KERNELS.split() else "aten", name): kind
     for kind, row in TABLE.items()
     for name in f"{row.documented} {row.assumed}".split()
-} | {("tf", name): kind for kind, row in TABLE.items() for name in row.tensorflow.split()}
+}
 
 
 def kind_of(node: Node) -> str | None:

@@ -1,8 +1,10 @@
-"""Ops that save and rewind the generator, as activation checkpointing does.
+"""Ops that put the state of a random generator into the graph. Importing this module registers them.
 
-Left out of the graph, that would give silently wrong gradients. Importing this module registers them.
+Activation checkpointing saves and rewinds torch's generator; left out of the graph, that would give silently wrong
+gradients. The seeded ops leave that generator alone: their draws follow from a tensor of integers.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,3 +22,17 @@ def get_random_state(anchor: Tensor) -> Tensor:
 def set_random_state(state: Tensor) -> Tensor:
     torch.default_generator.set_state(state.cpu())
     return state.new_empty(0)
+
+
+def _generator(seed: Tensor) -> np.random.Generator:
+    return np.random.Generator(np.random.SFC64(seed.cpu().numpy().astype(np.uint64)))
+
+
+@kernel(lambda seed, size: seed.new_empty(size, dtype=torch.float32))
+def seeded_uniform(seed: Tensor, size: list[int]) -> Tensor:
+    return torch.from_numpy(_generator(seed).random(size, dtype=np.float32))
+
+
+@kernel(lambda seed, size: seed.new_empty(size, dtype=torch.float32))
+def seeded_normal(seed: Tensor, size: list[int]) -> Tensor:
+    return torch.from_numpy(_generator(seed).standard_normal(size, dtype=np.float32))

@@ -31,7 +31,7 @@ def check(graph: Graph, pipelined: bool) -> Iterator[Finding]:
 
 
 def _unsupported(node: Node) -> Finding:
-    name = node.name if node.op.startswith(("aten.", "tf.")) else node.op.rpartition(".")[0]
+    name = node.name if node.op.startswith("aten.") else node.op.rpartition(".")[0]
     if node.backward:
         message = f"The backward pass of this line needs {name}, which has no kernel on the device."
         fix = "Write it with other ops (docs/ops.md lists them), or detach its input if no gradient is wanted."

@@ -14,8 +14,6 @@ def flops(graph: Graph, node: Node) -> int:
 
     Attention counts in full, causal or not.
     """
-    if node.op.startswith("tf."):
-        return node.kwargs.get("flops", 0)
 
     def shape(position: int) -> tuple[int, ...]:
         return graph.values[node.args[position]["value"]].shape

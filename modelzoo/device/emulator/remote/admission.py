@@ -22,7 +22,7 @@ def admit(text: str, pipelined: bool, memory_bytes: int) -> Graph:
     if len(graph.nodes) > MAX_NODES:
         raise Refused(f"The graph has {len(graph.nodes):,} ops, and the limit is {MAX_NODES:,}.")
     for node in graph.nodes:
-        if kind_of(node) is None or node.op.startswith("tf."):
+        if kind_of(node) is None:
             raise Refused(f"The graph uses {node.op:.80}, which is not in the op table.")
     if any(value.dtype not in BYTES or min(value.shape, default=0) < 0 for value in graph.values):
         raise Refused("The graph has a value of an unknown type or a negative size.")

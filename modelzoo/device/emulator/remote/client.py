@@ -195,7 +195,7 @@ class RemoteEngine:
         for name in (graph.parameters | graph.state).keys() - self._digests.keys() - feed.constants.keys():
             self._send_changes(name, value=feed.tensors[name])
         self._has_run = True
-        self._has_gradients |= bool(graph.gradients)
+        self._has_gradients |= bool(graph.gradients) and graph.update_start is None
         answer = self._ask(
             "run",
             handle=handle,

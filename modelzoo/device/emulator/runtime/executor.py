@@ -1,5 +1,6 @@
 """Running a graph, one op after another, freeing each value after its last use."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -33,6 +34,10 @@ def resolve(op: str) -> Any:
     return getattr(getattr(getattr(torch.ops, namespace), name), overload)
 
 
+def _may_be_finite(loss: Tensor) -> bool:
+    return loss.is_meta or math.isfinite(loss)
+
+
 class Executor:
     """A graph made ready to run: its arguments decoded, and the last use of each value found."""
 
@@ -41,13 +46,14 @@ class Executor:
         self.device = device or torch.device("cpu")
         self._weights = {values[value].storage for value in graph.parameters.values()}
         self._program = [self._prepare(node) for node in graph.nodes]
-        self._forward_nodes = sum(not node.backward for node in graph.nodes)
+        self._update_start = len(graph.nodes) if graph.update_start is None else graph.update_start
+        self._forward_nodes = sum(not node.backward for node in graph.nodes[: self._update_start])
 
         last_use, last_touch = {}, {}
         for index, node in enumerate(graph.nodes):
             for value in node.touched:
                 last_use[value] = last_touch[values[value].storage] = index
-        for name, value in graph.gradients.items():
+        for name, value in graph.gradients.items() if graph.update_start is None else ():
             last_use[value] = last_touch.get(values[value].storage, len(graph.nodes) - 1)
             self._program[last_use[value]].gradients.append((name, value))
         kept = {*graph.outputs, *graph.rebound.values()}
@@ -120,6 +126,7 @@ class Executor:
         """Return the outputs and the rebound state.
 
         Each gradient goes to `on_gradient` as soon as it is final, and each weight to `release` after each use.
+        If the graph's own update is left out, the outputs that it would have made are None.
         """
         graph = self.graph
         tensors: list[Any] = [None] * len(graph.values)
@@ -145,7 +152,9 @@ class Executor:
 
         execute(0, self._forward_nodes)
         with torch.profiler.record_function("backward"):
-            execute(self._forward_nodes, len(self._program))
+            execute(self._forward_nodes, self._update_start)
+        if graph.update_start is not None and _may_be_finite(tensors[graph.outputs[0]]):
+            execute(self._update_start, len(self._program))
         return [tensors[value] for value in graph.outputs], {name: tensors[v] for name, v in graph.rebound.items()}
 
     def _execute(self, index: int, step: _Instruction, tensors: list[Any], rounding: Rounding | None) -> None:

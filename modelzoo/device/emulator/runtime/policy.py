@@ -52,7 +52,7 @@ def rules(graph: Graph, mixed_dtype: str | None, level: int) -> list[Rule]:
         return not in_16_bits.isdisjoint(node.inputs) and in_float32.isdisjoint(as_large)
 
     node_rules = []
-    for node in graph.nodes:
+    for node in graph.nodes[: graph.update_start]:
         kind, rule, inputs = kind_of(node), Rule([], [], []), node.inputs
         node_rules.append(rule)
         if kind == "view":
@@ -80,4 +80,4 @@ def rules(graph: Graph, mixed_dtype: str | None, level: int) -> list[Rule]:
                 has_typed_input = any(value in in_16_bits or value in in_float32 for value in inputs)
                 if kind in (*MATMUL_KINDS, "norm") or has_typed_input:
                     in_float32.add(result)
-    return node_rules
+    return node_rules + [Rule([], [], []) for _ in graph.nodes[len(node_rules) :]]  # the update is float32

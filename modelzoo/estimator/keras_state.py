@@ -1,0 +1,45 @@
+"""Making Keras's assignments happen in a graph.
+
+Keras is written for eager mode. It assigns to dropout's seed, BatchNorm's statistics, a metric's totals and, in its
+optimizers, the weights, and expects each assignment to run where it stands. In a graph nothing would run them.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from modelzoo.estimator import tf_internals
+from modelzoo.estimator.framework import v1
+from modelzoo.estimator.graphs import ancestors, in_order, only_reads, resources_of, was_made_in
+
+METRICS = "/keras/src/metrics/"
+OPTIMIZERS = "/keras/src/optimizers/"
+_ASSIGNING = ("/keras/src/layers/", "/keras/src/random/", METRICS, OPTIMIZERS)
+
+
+def loose_writes() -> list[Any]:
+    """The ops by which Keras changes a variable, other than those that give it its first value."""
+    variables = [*v1.global_variables(), *v1.local_variables()]
+    handles = {variable.op for variable in variables}
+    initializing = ancestors(variable.initializer for variable in variables)
+    return [
+        op
+        for op in v1.get_default_graph().get_operations()
+        if not handles.isdisjoint(resources_of(op)) and op not in initializing
+        if op.op_def.is_stateful and not only_reads(op) and was_made_in(op, *_ASSIGNING)
+    ]
+
+
+def keep_program_order(step: set[Any], variables: Iterable[Any]) -> None:
+    """Have the step read and write each of the variables, given by their ops, in the order of the Python code."""
+    last_write = dict.fromkeys(variables)
+    reads_since: dict[Any, list[Any]] = {variable: [] for variable in last_write}
+    for op in in_order(step):
+        for variable in last_write.keys() & resources_of(op):
+            earlier = [last_write[variable]] if last_write[variable] else []
+            if only_reads(op):
+                reads_since[variable].append(op)
+            else:
+                earlier += reads_since[variable]
+                last_write[variable], reads_since[variable] = op, []
+            for other in earlier:
+                tf_internals.add_control_input(op, other)
