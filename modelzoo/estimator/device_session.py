@@ -86,7 +86,7 @@ class DeviceSession:
         return self.device.statistics()
 
     def run(self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None) -> Any:
-        targets, nest = tf_internals.flatten_fetches(fetches)
+        targets, nest = tf_internals.flatten_fetches(self._graph, fetches)
         run = functools.partial(self._run, feed_dict=feed_dict, options=options, run_metadata=run_metadata)
         if not any(target is self.built.marker for target in targets):
             return self._in_tensorflow(self._access_of(targets), lambda: run(fetches))

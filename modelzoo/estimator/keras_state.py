@@ -43,3 +43,12 @@ def keep_program_order(step: set[Any], variables: Iterable[Any]) -> None:
                 last_write[variable], reads_since[variable] = op, []
             for other in earlier:
                 tf_internals.add_control_input(op, other)
+
+
+def guards_sparse_division(branch: Any) -> bool:
+    """Whether this is the conditional with which a Keras optimizer divides an embedding's gradient by its state.
+
+    Its first arm has shapes that depend on the data. It is taken only if that state has zeros or NaNs, and only adds
+    NaN to the rows that have no gradient, so the device can do without it.
+    """
+    return was_made_in(branch, OPTIMIZERS) and was_made_in(branch, "/keras/src/backend/tensorflow/sparse.py")

@@ -146,9 +146,8 @@ def train(
         )
     )
     if config.save_summary_steps and v1.get_collection(v1.GraphKeys.SUMMARIES):
-        hooks.append(
-            v1.train.SummarySaverHook(config.save_summary_steps, output_dir=str(folder / "train"), scaffold=scaffold)
-        )
+        summaries = str(folder.absolute() / "train")  # TensorFlow keeps a writer for each name, as long as it runs
+        hooks.append(v1.train.SummarySaverHook(config.save_summary_steps, output_dir=summaries, scaffold=scaffold))
     if checkpoint:  # before the session opens, since it saves at once and would forget the earlier ones
         scaffold.saver.recover_last_checkpoints(tf.train.get_checkpoint_state(str(folder)).all_model_checkpoint_paths)
     counter = v1.train.get_global_step()

@@ -47,9 +47,10 @@ def evaluate(op: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [np.asarray(result) for result in results or ()]
 
 
-def flatten_fetches(fetches: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+def flatten_fetches(graph: Any, fetches: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     """The distinct things that `Session.run(fetches)` asks for, and a function that nests their values as it would."""
-    mapper = _module("client.session")._FetchMapper.for_fetch(fetches)
+    with graph.as_default():
+        mapper = _module("client.session")._FetchMapper.for_fetch(fetches)
     return mapper.unique_fetches(), mapper.build_results
 
 

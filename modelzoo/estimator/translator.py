@@ -14,7 +14,7 @@ from modelzoo.device.emulator.graph import Source
 from modelzoo.device.emulator.ops import kind_of
 from modelzoo.device.emulator.tracing.recorder import Recorder
 from modelzoo.device.torch_internals import disable_dispatch_modes, quiet_fake_tensors
-from modelzoo.estimator import tf_internals
+from modelzoo.estimator import keras_state, tf_internals
 from modelzoo.estimator.dtypes import DEVICE_TYPES, to_device
 from modelzoo.estimator.framework import tf
 from modelzoo.estimator.graphs import source_of
@@ -226,6 +226,9 @@ class Translator:
             result.to(DEVICE_TYPES[output.dtype]) if isinstance(result, Tensor) else result
             for result, output in zip(results, op.outputs, strict=True)
         ]
+        for result, output in zip(results, op.outputs, strict=True):
+            if isinstance(result, Tensor) and not output.shape.is_compatible_with(tuple(result.shape)):
+                raise Unsupported(f"gives the shape {output.shape} here, which the device's kernel does not")
         for node in self.graph.nodes[first_node:]:
             if kind_of(node) is None:
                 raise Unsupported(f"needs {node.name} here, which has no kernel on the device")
@@ -305,6 +308,8 @@ class Translator:
         """The device cannot branch. Where the condition is not known, it computes both arms and keeps one."""
         if condition.shape != ():
             raise Unsupported("has a condition that is no scalar")
+        if keras_state.guards_sparse_division(op):
+            condition = np.array(False)
         if isinstance(condition, np.ndarray):
             return self._inline(op, "then_branch" if condition else "else_branch", inputs)
         self.branched.add(op)

@@ -187,6 +187,7 @@ CASES = [
     case("SelectV2", tf.where, X[0] > 0, X, Y[:, :1]),
     *(exact("Cast", functools.partial(tf.cast, dtype=dtype), 9 * WITH_ZEROS) for dtype in "bool uint8 uint16 int32 int64 float16 bfloat16 float64".split()),
     *(exact("Cast", lambda x: tf.cast(x, tf.float32), (9 * POSITIVE).astype(dtype.as_numpy_dtype)) for dtype in (tf.uint16, tf.uint32, tf.bfloat16)),
+    exact("Bitcast", lambda x: tf.bitcast(x, tf.int32) % 1000, X),
     case("BiasAdd BiasAddGrad", tf.nn.bias_add, IMAGES, Y[0, :4]),
     case("BiasAdd BiasAddGrad", lambda x, bias: tf.nn.bias_add(x, bias, "NCHW"), IMAGES, normal(7)),
     *(case(name, lambda x, reduce=reduce: [reduce(x), reduce(x, -1, True), reduce(x, [0, 2]), reduce(x, [])], CUBE) for name, reduce in [("Sum", tf.reduce_sum), ("Mean", tf.reduce_mean), ("Max", tf.reduce_max), ("Min", tf.reduce_min)]),

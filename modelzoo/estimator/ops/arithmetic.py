@@ -110,6 +110,13 @@ def cast(x: Tensor, *, DstT: torch.dtype, Truncate: bool) -> Tensor:
     return x.to(DstT)
 
 
+@lowers("Bitcast")
+def bitcast(x: Tensor, *, type: torch.dtype) -> Tensor:
+    if x.dtype.itemsize != type.itemsize:
+        raise Unsupported("changes the size of an element")
+    return x.view(type)
+
+
 @lowers("BiasAdd")
 def add_bias(x: Tensor, bias: Tensor, *, data_format: str) -> Tensor:
     trailing_axes = [1] * (x.dim() - 2) if data_format == "NCHW" else []
