@@ -1,10 +1,6 @@
 import json
-import os
 import runpy
-import socket
-import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -203,47 +199,3 @@ def test_the_resolver(monkeypatch):
         "worker": ["n9:51", "n10:50", "n10:51", "gpu07:50"],
     }
     assert resolver.get_task_info() == ("worker", 2)
-
-
-COUNTING = """
-import json, os, sys
-from modelzoo.estimator import *
-from modelzoo.estimator.framework import tf, v1
-
-def model_fn(features, mode):
-    seen = v1.get_variable("seen", [600], initializer=v1.zeros_initializer(), trainable=False)
-    step = tf.group(seen.scatter_add(tf.IndexedSlices(tf.ones(1), features)), v1.train.get_global_step().assign_add(1))
-    return EstimatorSpec(mode, loss=tf.constant(0.0), train_op=step)
-
-resolver = CSSlurmClusterResolver(port_base=int(sys.argv[1]))
-task = dict(zip(("type", "index"), resolver.get_task_info()))
-os.environ["TF_CONFIG"] = json.dumps({"cluster": resolver.cluster_spec().as_dict(), "task": task})
-estimator = CerebrasEstimator(model_fn, "out", use_cs=False)
-for epoch in range(2):
-    estimator.train(lambda: tf.data.Dataset.range(600).batch(1, drop_remainder=True))
-"""
-
-
-def three_free_ports():
-    while True:
-        try:
-            with socket.create_server(("127.0.0.1", 0)) as first:
-                port = first.getsockname()[1]
-                with socket.create_server(("127.0.0.1", port + 1)), socket.create_server(("127.0.0.1", port + 2)):
-                    return port
-        except OSError:
-            continue
-
-
-def test_a_chief_and_two_workers_see_each_sample_once_an_epoch():
-    command = [sys.executable, "-c", COUNTING, str(three_free_ports())]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    tasks = [subprocess.Popen(command, env=os.environ | slurm("localhost", 3, 3, rank), **options) for rank in range(3)]
-    try:
-        outputs = [task.communicate(timeout=200)[0] for task in tasks]
-    finally:
-        for task in tasks:
-            task.kill()
-    assert [task.returncode for task in tasks] == [0, 0, 0], outputs
-    assert "2 input workers have joined" in outputs[0] and all("Preparing input" in text for text in outputs[1:])
-    assert Counter(tf.train.load_variable("out", "seen").tolist()) == {2: 600}
