@@ -194,8 +194,9 @@ def _serve(chief: str, workers: tuple[str, ...], index: int) -> None:
 def _serve_pipeline(link: Link, index: int) -> None:
     """Wait for a pipeline and send this worker's share of it. Return when the chief hangs up."""
     _, pipeline = link.receive()
+    threading.Thread(target=_send_heartbeats, args=(link,), daemon=True).start()
     with v1.Session(graph=tf.Graph(), config=v1.ConfigProto(device_count={"GPU": 0})) as session:
-        watcher = threading.Thread(target=_watch_chief, args=(link, session), daemon=True)
+        watcher = threading.Thread(target=_cancel_on_hang_up, args=(link, session), daemon=True)
         watcher.start()
         try:
             input_split.import_worker_graph(pipeline, index)
@@ -219,11 +220,16 @@ def _send_share(link: Link, session: Any, index: int) -> None:
     link.send(Kind.END_OF_DATA)
 
 
-def _watch_chief(link: Link, session: Any) -> None:
-    """Tell the chief that a slow worker is still alive, and cancel the pipeline when the chief hangs up."""
+def _send_heartbeats(link: Link) -> None:
+    """Let the chief tell a slow worker from a frozen one. This ends when the link does."""
     with suppress(OSError):
-        # The chief sends nothing after the pipeline, so the link becomes readable only when it ends.
-        while not link.connection.poll(HEARTBEAT_SECONDS):
+        while True:
+            time.sleep(HEARTBEAT_SECONDS)
             link.send(Kind.HEARTBEAT)
+
+
+def _cancel_on_hang_up(link: Link, session: Any) -> None:
+    """Wake the threads that are sending or computing. This one never sends, since a full link would block it too."""
+    link.connection.poll(None)  # the chief sends nothing after the pipeline, so only the link's end can be read
     link.hang_up()
     session.close()

@@ -224,6 +224,13 @@ def test_a_pipeline_error_names_the_worker_and_the_next_pipeline_runs(distribute
     assert read(lambda: Dataset.range(3), distribute) == [0, 1, 2]
 
 
+def test_workers_blocked_on_a_full_connection_take_the_next_pipeline(distribute, monkeypatch):
+    monkeypatch.setattr(input_link, "SILENCE_SECONDS", 10)
+    read(lambda: Dataset.from_tensors(tf.zeros([1 << 20])).repeat(), distribute, limit=1)
+    time.sleep(3 * input_service.HEARTBEAT_SECONDS)  # so that a heartbeat is blocked too
+    assert read(lambda: Dataset.range(3), distribute) == [0, 1, 2]
+
+
 def test_workers_that_find_different_data_are_an_error():
     def pretend(index, kinds):
         while (link := input_link.join(input_link.chief_endpoint(*cluster["chief"], []), index)) is None:
