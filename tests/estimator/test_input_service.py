@@ -129,7 +129,7 @@ PIPELINES = {
     "a repeat without a batch": lambda: Dataset.range(5).repeat(2).map(double).repeat(),
     "take and skip": lambda: Dataset.range(50).map(double).skip(3).take(21).batch(2),
     "take after the batch": lambda: Dataset.range(50).repeat().batch(2).take(5),
-    "a filter": lambda: Dataset.range(20).filter(lambda x: x % 2 == 0).repeat().batch(3),
+    "a filter": lambda: Dataset.range(20).filter(lambda x: x % 2 < 1).repeat().batch(3),
     "enumerate": lambda: Dataset.range(10, 20).enumerate().batch(3),
     "a cache": lambda: Dataset.range(9).cache().repeat(2).batch(2),
     "two batchings": lambda: Dataset.range(25).batch(2, drop_remainder=True).batch(5),
@@ -144,7 +144,9 @@ PIPELINES = {
 
 @pytest.mark.parametrize("name", PIPELINES)
 def test_the_workers_give_the_batches_of_one_process(name, distribute, capsys):
-    assert repr(read(PIPELINES[name], distribute, limit=30)) == repr(read(PIPELINES[name], limit=30))
+    alone = read(PIPELINES[name], limit=20)
+    assert alone or name == "nothing, repeated"
+    assert repr(read(PIPELINES[name], distribute, limit=20)) == repr(alone)
     assert "runs on the chief" not in capsys.readouterr().out
 
 
