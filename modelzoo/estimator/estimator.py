@@ -105,7 +105,7 @@ class CerebrasEstimator:
                     log.info("Resuming from %s", checkpoint)
                 else:
                     self._start_warm()
-                with self._device(built, report) as device:
+                with self._device(built, report) as device, input_service.worker_errors():
                     hooks, listeners = list(hooks or ()), list(saving_listeners or ())
                     sessions.train(built, self.config, folder, checkpoint, range(first, last), hooks, listeners, device)
         return self

@@ -13,6 +13,7 @@ from modelzoo.estimator.graphs import ancestors, in_order, only_reads, resources
 
 METRICS = "/keras/src/metrics/"
 OPTIMIZERS = "/keras/src/optimizers/"
+_SPARSE_ARITHMETIC = "/keras/src/backend/tensorflow/sparse.py"
 _ASSIGNING = ("/keras/src/layers/", "/keras/src/random/", METRICS, OPTIMIZERS)
 
 
@@ -51,4 +52,5 @@ def guards_sparse_division(branch: Any) -> bool:
     Its first arm has shapes that depend on the data. It is taken only if that state has zeros or NaNs, and only adds
     NaN to the rows that have no gradient, so the device can do without it.
     """
-    return was_made_in(branch, OPTIMIZERS) and was_made_in(branch, "/keras/src/backend/tensorflow/sparse.py")
+    functions = [frame.name for frame in branch.traceback if frame.filename.endswith(_SPARSE_ARITHMETIC)]
+    return functions[-1:] == ["sparse_wrapper"] and was_made_in(branch, OPTIMIZERS)

@@ -38,23 +38,21 @@ class ResumeState(v1.train.CheckpointSaverListener):
         self._restore = tf.raw_ops.DeserializeIterator(resource_handle=iterator, serialized=stored)
         self._has_next = built.iterator.get_next_as_optional().has_value()
         self._fingerprint = _Fingerprint(built.dataset)
-        self._why_unsaved: str | None = None
+        self._has_warned = False
 
     def before_save(self, session: Any, global_step_value: int) -> None:
         name = f"model.ckpt-{global_step_value}"
         self.folder.mkdir(exist_ok=True)
         fields: dict[str, Any] = {"loss_scale": self.loss_scale.state_dict() if self.loss_scale else {}}
-        if self._why_unsaved is None:
-            try:
-                session.run(self._save, {self._prefix: str(self.folder / f"{name}.input")})
-                fields["dataset"] = self._fingerprint.of(session)
-            except (tf.errors.UnimplementedError, tf.errors.FailedPreconditionError) as error:
-                self._why_unsaved = _cause(error)
-                log.warning(
-                    "tf.data cannot save this run's place in its input, so a resumed run starts that again: %s",
-                    self._why_unsaved,
-                )
-        write_json(self.folder / f"{name}.json", fields | {"why_unsaved": self._why_unsaved})
+        try:
+            session.run(self._save, {self._prefix: str(self.folder / f"{name}.input")})
+            fields["dataset"] = self._fingerprint.of(session)
+        except tf.errors.OpError as error:
+            fields["why_unsaved"] = _cause(error)
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning("tf.data cannot save this run's place in its input, so a resumed run starts that again.")
+        write_json(self.folder / f"{name}.json", fields)
 
     def after_save(self, session: Any, global_step_value: int) -> None:
         for path in self.folder.glob("model.ckpt-*"):
@@ -73,9 +71,9 @@ class ResumeState(v1.train.CheckpointSaverListener):
             fields = json.loads(record.read_text(encoding="utf-8"))
             if self.loss_scale:
                 self.loss_scale.load_state_dict(fields["loss_scale"])
-            if fields["why_unsaved"]:
+            if "why_unsaved" in fields:
                 self._start_again(f"tf.data could not save the run's place in it: {fields['why_unsaved']}")
-            elif fields["dataset"] != self._fingerprint.of(session):
+            elif not self._fingerprint.matches(session, fields["dataset"]):
                 self._start_again("input_fn gives other data, or prepares it in another way, than when it was saved.")
             else:
                 self._restore_iterator(session, str(record.with_suffix(".input")))
@@ -113,6 +111,12 @@ class _Fingerprint:
         if self._value is None:
             self._value = int(session.run(self._hash, {self._edited: _without_tokens(session.run(self._graph))}))
         return self._value
+
+    def matches(self, session: Any, saved: int) -> bool:
+        try:
+            return self.of(session) == saved
+        except tf.errors.OpError:  # then this cannot be the pipeline that was hashed
+            return False
 
 
 def _without_tokens(serialized: bytes) -> bytes:

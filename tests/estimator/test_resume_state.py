@@ -55,10 +55,11 @@ def test_an_epoch_in_three_runs_has_each_sample_once(input_fn, use_cs):
     assert sorted(samples) == list(range(12))
 
 
-def test_a_generator_starts_again_and_says_so(capsys):
-    def generated():
-        return Dataset.from_generator(lambda: range(9), output_signature=tf.TensorSpec((), tf.int32))
+def generated():
+    return Dataset.from_generator(lambda: range(9), output_signature=tf.TensorSpec((), tf.int32))
 
+
+def test_a_generator_starts_again_and_says_so(capsys):
     seen(generated, steps=2)
     assert "".join(capsys.readouterr()).count("cannot save this run's place") == 1
     assert seen(generated, steps=2) == [0, 1, 0, 1]
@@ -68,6 +69,7 @@ def test_a_generator_starts_again_and_says_so(capsys):
 def test_other_data_starts_from_its_beginning(capsys):
     seen(lambda: Dataset.from_tensor_slices([1, 2, 3, 4]), steps=2)
     assert seen(lambda: Dataset.from_tensor_slices([5, 6, 7, 8]), steps=2) == [1, 2, 5, 6]
+    assert seen(generated, steps=2) == [1, 2, 5, 6, 0, 1]
     assert "input_fn gives other data" in "".join(capsys.readouterr())
 
 
