@@ -115,6 +115,22 @@ def emulator(bench: Bench) -> Iterator[Measure]:
     yield ratio("Emulated step over the CPU's: cbfloat16", narrow.seconds, cpu.seconds, "lower", 1.8)
 
 
+def estimator(bench: Bench) -> Iterator[Measure]:
+    """The template's whole training step, with its input, by TensorFlow's kernels and by the emulator's."""
+
+    def template(device: str, *flags: str) -> list[Any]:
+        script = HERE.parent / "models/fc_mnist/tf/run.py"
+        flags = (*flags, "--max_steps", "1000000", "--set", "runconfig.checkpoint_steps=null")
+        return [HERE / "our_estimator.py", 300, script, device, *flags, "-o", tempfile.mkdtemp(dir=bench.scratch)]
+
+    contenders = {"TensorFlow": template("CPU"), "float32": template("CSX")}
+    contenders["cbfloat16"] = template("CSX", "--set", "model.fp16_type=cbfloat16")
+    theirs, exact, narrow = contest(contenders, bench.rounds).values()
+    yield ratio("Estimator's step over TensorFlow's: float32", exact.seconds, theirs.seconds, "lower", 1.5)
+    yield ratio("Estimator's step over TensorFlow's: cbfloat16", narrow.seconds, theirs.seconds, "lower")
+    yield Measure("Estimator's step: TensorFlow", 1000 * statistics.median(theirs.seconds), "ms")
+
+
 def disk_store(bench: Bench) -> Iterator[Measure]:
     """Needs 14 GB of memory for the CPU run, and as much disk."""
     cpu = contest({"CPU": bench.ours("gpt2_large", device="CPU")}, 1)["CPU"]

@@ -21,7 +21,7 @@ def _check_precision(options: dict[str, Any]) -> None:
         raise InputError(f"fp16_type: expected one of {', '.join(FORMATS)}, got {fp16_type!r}.")
     if level not in (0, 1, 2):
         raise InputError(f"precision_opt_level: expected 0, 1 or 2, got {level!r}.")
-    also_allowed = {
+    also_allowed: dict[str, list[str | None]] = {
         "loss_scaling_factor": ["dynamic"],
         "initial_loss_scale": [None],
         "steps_per_increase": [],

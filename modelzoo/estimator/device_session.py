@@ -25,6 +25,7 @@ from modelzoo.estimator.host_part import HostPart
 from modelzoo.estimator.lowering import LoweredStep, lower
 from modelzoo.estimator.stages import Stages, cut
 from modelzoo.estimator.variables import Access, SharedVariables, device_name
+from modelzoo.memory import is_out_of_memory
 
 
 def bad_loss(loss: Any, diagnosis: str = "") -> RunError:
@@ -168,14 +169,17 @@ class DeviceSession:
 
     def _on_device(self, step: LoweredStep, given: dict[Any, Any]) -> list[Tensor]:
         inputs = [self._draw, *(to_device(given[tensor.ref()], tensor.dtype) for tensor in step.inputs)]
-        is_scaled = self.loss_scale is not None and step.graph.loss_scale is not None
+        scale = self.loss_scale.value if self.loss_scale and step.graph.loss_scale is not None else None
         self.variables.outdated |= step.written
         try:
-            outputs = self.device.execute(step.graph, inputs, self.loss_scale.value if is_scaled else None)
+            outputs = self.device.execute(step.graph, inputs, scale)
         except (IndexError, RuntimeError) as error:
-            raise self.device.explain(error) or RunError(
-                f"The step failed on the device: {error!s:.300}. Look for a label or an index that is out of range."
-            ) from error
+            fix = (
+                "Lower the batch size"
+                if is_out_of_memory(error)
+                else "Look for a label or an index that is out of range"
+            )
+            raise RunError(f"The step failed on the device: {error!s:.300}. {fix}.") from error
         self._draw[0] += 1
         if step.graph.update_start is not None and not math.isfinite(outputs[0]):
             raise bad_loss(float(outputs[0]), self.device.diagnosis())
@@ -186,7 +190,8 @@ class DeviceSession:
         if step.gradients_fit is None or self.loss_scale is None:
             return False
         overflowed, scale = ~outputs[step.gradients_fit], self.loss_scale
-        if overflowed and not (scale.dynamic and float(scale.value) > scale.scaling.minimum):
+        can_fall = scale.dynamic and scale.state_dict()["scale"] > scale.scaling.minimum
+        if overflowed and not can_fall:
             raise RunError(
                 f"The gradients are not finite, so the run stops; its checkpoints are intact. {self.device.diagnosis()}"
             )

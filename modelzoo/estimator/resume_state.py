@@ -25,7 +25,7 @@ class ResumeState(v1.train.CheckpointSaverListener):
     They are written before their checkpoint, so a run that is killed never leaves a checkpoint without them.
     """
 
-    def __init__(self, built: Built, model_dir: Path, loss_scale: LossScale | None) -> None:
+    def __init__(self, built: Built, model_dir: Path, loss_scale: LossScale | None, has_workers: bool) -> None:
         """Make this in the graph."""
         self.built, self.model_dir, self.loss_scale = built, model_dir, loss_scale
         self.folder = model_dir / FOLDER
@@ -38,7 +38,7 @@ class ResumeState(v1.train.CheckpointSaverListener):
         self._restore = tf.raw_ops.DeserializeIterator(resource_handle=iterator, serialized=stored)
         self._has_next = built.iterator.get_next_as_optional().has_value()
         self._fingerprint = _Fingerprint(built.dataset)
-        self._has_warned = False
+        self._has_workers, self._has_warned = has_workers, False
 
     def before_save(self, session: Any, global_step_value: int) -> None:
         name = f"model.ckpt-{global_step_value}"
@@ -48,10 +48,13 @@ class ResumeState(v1.train.CheckpointSaverListener):
             session.run(self._save, {self._prefix: str(self.folder / f"{name}.input")})
             fields["dataset"] = self._fingerprint.of(session)
         except tf.errors.OpError as error:
-            fields["why_unsaved"] = _cause(error)
+            fields["why_unsaved"] = "The run has input workers." if self._has_workers else _cause(error)
             if not self._has_warned:
                 self._has_warned = True
-                log.warning("tf.data cannot save this run's place in its input, so a resumed run starts that again.")
+                log.warning(
+                    "tf.data cannot save this run's place in its input, so a resumed run starts that again. %s",
+                    fields["why_unsaved"],
+                )
         write_json(self.folder / f"{name}.json", fields)
 
     def after_save(self, session: Any, global_step_value: int) -> None:

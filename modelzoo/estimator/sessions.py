@@ -19,6 +19,7 @@ from modelzoo.estimator.building import Built
 from modelzoo.estimator.config import CSRunConfig
 from modelzoo.estimator.device_session import DeviceSession, bad_loss
 from modelzoo.estimator.framework import tf, v1
+from modelzoo.estimator.input_service import workers_of
 from modelzoo.estimator.resume_state import ResumeState
 from modelzoo.os_errors import check_readable
 
@@ -129,22 +130,22 @@ def train(
     device: DeviceSession | None,
 ) -> None:
     spec, scaffold = built.spec, _scaffold(built, config)
-    resume_state = ResumeState(built, folder, device.loss_scale if device else None)
+    resume_state = ResumeState(built, folder, device.loss_scale if device else None, bool(workers_of(config)))
     every = (
         {"save_steps": config.save_checkpoints_steps}
         if config.save_checkpoints_steps
         else {"save_secs": config.save_checkpoints_secs or CHECKPOINT_SECONDS}
     )
     hooks = [_StopOnBadLoss(spec.loss), *hooks, *(spec.training_hooks or ()), *(spec.training_chief_hooks or ())]
-    hooks.append(
-        v1.train.CheckpointSaverHook(
-            str(folder),
-            scaffold=scaffold,
-            listeners=[resume_state, *listeners],
-            save_graph_def=config.checkpoint_save_graph_def,
-            **every,
-        )
+    saver_hook = v1.train.CheckpointSaverHook(
+        str(folder),
+        scaffold=scaffold,
+        listeners=[resume_state, *listeners],
+        save_graph_def=config.checkpoint_save_graph_def,
+        **every,
     )
+    tf_internals.expect_single_steps(saver_hook)
+    hooks.append(saver_hook)
     if config.save_summary_steps and v1.get_collection(v1.GraphKeys.SUMMARIES):
         summaries = str(folder.absolute() / "train")  # TensorFlow keeps a writer for each name, as long as it runs
         hooks.append(v1.train.SummarySaverHook(config.save_summary_steps, output_dir=summaries, scaffold=scaffold))

@@ -68,7 +68,8 @@ def _drop_repeated_scalars(graph: Graph) -> None:
     ever_written = {storage for node in graph.nodes for storage in _written_storages(graph, node)}
     writes_so_far: Counter[int] = Counter()
     earlier: dict[str, int] = {}
-    repeated, stand_ins = set(), {}
+    repeated: set[int] = set()
+    stand_ins: dict[int, int] = {}
     for index, node in enumerate(graph.nodes):
         writes_so_far.update(_written_storages(graph, node))
         if kind_of(node) not in ("elementwise", "function") or any(values[value].shape for value in node.touched):

@@ -239,7 +239,8 @@ class Translator:
             if output.dtype not in (*DEVICE_TYPES, tf.resource):
                 raise Unsupported(f"gives {output.dtype.name}, which the device cannot hold")
         groups = tf_internals.grouped_inputs(op, list(zip(inputs, op.inputs, strict=True)))
-        arguments, attributes = [], {}
+        arguments: list[Any] = []
+        attributes = {}
         for name, parameter in inspect.signature(lowering).parameters.items():
             if parameter.kind is parameter.KEYWORD_ONLY:
                 attributes[name] = _attribute(op, name)

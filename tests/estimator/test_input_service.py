@@ -430,7 +430,9 @@ def test_a_slurm_job_on_one_node_sees_each_sample_once_an_epoch_and_stays_on_loo
     slurm = {"SLURM_STEP_NODELIST": socket.gethostname(), "SLURM_STEP_TASKS_PER_NODE": "3", "SLURM_STEP_NUM_TASKS": "3"}
     tasks = [start(COUNTING, str(port), SLURM_PROCID=str(rank), MODELZOO_TOKEN="sésame", **slurm) for rank in range(3)]
     log = "".join(iter(lambda: tasks[0].stdout.readline() or "Trained\n", "Trained\n"))
-    assert "2 input workers have joined" in log and "Warning" not in log, log
+    assert "2 input workers have joined" in log, log
+    warnings = [line for line in log.splitlines() if "Warning" in line]
+    assert warnings and all(line.endswith("The run has input workers.") for line in warnings), log
     assert [listening(task.pid) for task in tasks] == [{("127.0.0.1", port)}, set(), set()]
 
     outputs = [task.communicate("\n", timeout=60)[0] for task in tasks]

@@ -324,7 +324,7 @@ def test_a_killed_server_is_a_clear_error_and_the_run_resumes(server):
     whole = estimator(classifier(with_dropout), "whole", **options).train(rows, max_steps=12)
     with (
         serving() as (process, address),
-        pytest.raises(RunError, match="was lost.*carries on from the last checkpoint"),
+        pytest.raises(RunError, match=r"was lost.*carries on from the last checkpoint"),
     ):
         estimator(classifier(with_dropout), "cut", cs_ip=address, **options).train(rows, [Kill()], max_steps=12)
     resumed = estimator(classifier(with_dropout), "cut", cs_ip=server, **options)

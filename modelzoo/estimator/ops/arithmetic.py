@@ -47,6 +47,9 @@ LOWERINGS.update(
     SquaredDifference=lambda x, y: (x - y) ** 2,
     Sub=lambda x, y: x - y,
     # Tests and logic
+    BitwiseAnd=lambda x, y: x & y,
+    BitwiseOr=lambda x, y: x | y,
+    BitwiseXor=lambda x, y: x ^ y,
     Equal=lambda x, y: x == y,
     Greater=lambda x, y: x > y,
     GreaterEqual=lambda x, y: x >= y,
