@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import fields
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -107,6 +108,27 @@ def schedules() -> str:
     return table("Schedule | Arguments", rows)
 
 
+def tensorflow_ops() -> str:
+    from modelzoo.estimator.ops import LOWERINGS
+    from modelzoo.estimator.translator import KNOWN_OPS
+
+    kinds = {
+        "arithmetic": "Arithmetic, reductions and products",
+        "arrays": "Making, joining and looking up",
+        "slices": "Slicing",
+        "images": "Convolution, pooling and normalisation",
+        "losses": "Softmax and losses",
+        "random": "Random numbers",
+        "updates": "Variables and optimizers",
+        "sparse_rows": "A table's gradient",
+    }
+    names: dict[str, list[str]] = {module: [] for module in kinds}
+    for name, lowering in sorted(LOWERINGS.items()):
+        names[lowering.__module__.rpartition(".")[2]].append(name)
+    rows = [[about, code(names[module])] for module, about in kinds.items() if names[module]]
+    return table("Kind | Ops", [*rows, ["Shapes, constants and control", code(sorted(KNOWN_OPS - LOWERINGS.keys()))]])
+
+
 TABLES: dict[str, Callable[[], str]] = {
     "runconfig": lambda: keys(RunConfig),
     "optimizer": lambda: keys(OptimizerConfig),
@@ -123,14 +145,14 @@ TABLES: dict[str, Callable[[], str]] = {
         "Kind | Documented | Assumed",
         ([row.about, code(row.documented.split()), code(row.assumed.split())] for row in ops.TABLE.values()),
     ),
-    "tensorflow": lambda: table(
-        "Kind | Ops", ([row.about, code(row.tensorflow.split())] for row in ops.TABLE.values() if row.tensorflow)
-    ),
 }
+if find_spec("tensorflow"):
+    TABLES["tensorflow"] = tensorflow_ops
 
 
 def with_tables(page: str) -> str:
-    marks = r"(?s)<!-- generated: (\w+) -->.*?<!-- end -->"
+    """Without TensorFlow, the table of its ops stays as it is."""
+    marks = rf"(?s)<!-- generated: ({'|'.join(TABLES)}) -->.*?<!-- end -->"
     return re.sub(marks, lambda match: f"<!-- generated: {match[1]} -->\n{TABLES[match[1]]()}\n<!-- end -->", page)
 
 
