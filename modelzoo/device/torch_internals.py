@@ -125,6 +125,11 @@ def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
+def written_arguments(op: Any) -> list[int]:
+    """The positions of those that the op changes in place."""
+    return [position for position, argument in enumerate(op._schema.arguments) if argument.is_write]
+
+
 def unsaved_attributes(module: nn.Module) -> dict[str, Any]:
     """What a module holds beside torch's own tables, with the buffers that its `state_dict` leaves out."""
     attributes = {name: value for name, value in vars(module).items() if name not in _MODULE_TABLES}
@@ -173,6 +178,22 @@ def unscales_in_kernel(optimizer: Optimizer) -> bool:
 def set_kernel_scaling(optimizer: Optimizer, divisor: Tensor | None, skip: Tensor | None) -> None:
     """Give these to a fused optimizer in the way that torch's `GradScaler` does."""
     vars(optimizer).update(grad_scale=divisor, found_inf=None if skip is None else skip.float())
+
+
+def fused_adam(
+    weight: Tensor,
+    mean: Tensor,
+    mean_square: Tensor,
+    grad: Tensor,
+    step: Tensor,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    epsilon: float,
+) -> None:
+    """The kernel of `Adam(fused=True)`."""
+    options: dict[str, Any] = {"lr": lr, "beta1": beta1, "beta2": beta2, "eps": epsilon, "weight_decay": 0.0}
+    torch._fused_adam_([weight], [grad], [mean], [mean_square], [], [step], **options, amsgrad=False, maximize=False)
 
 
 def undecorated(method: Hook) -> Hook:

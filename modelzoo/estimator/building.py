@@ -11,7 +11,7 @@ from modelzoo.errors import InputError
 from modelzoo.estimator import keras_state, tf_internals
 from modelzoo.estimator.framework import tf, v1
 from modelzoo.estimator.gradients import BackwardPass, final_passes, marking_gradients
-from modelzoo.estimator.graphs import ancestors, only_reads, ops_of, resources_of, was_made_in
+from modelzoo.estimator.graphs import NamedGraph, ancestors, only_reads, ops_of, resources_of, was_made_in
 from modelzoo.estimator.spec import EstimatorSpec, ModeKeys
 
 
@@ -56,7 +56,7 @@ def call(function: Callable[..., Any], **offered: Any) -> Any:
 def new_graph(seed: int | None) -> Iterator[Any]:
     # Keras numbers its layers through the whole process, so a second graph's names would not match the checkpoint.
     importlib.import_module("keras.src.utils.naming").reset_uids()
-    with tf.Graph().as_default() as graph:
+    with NamedGraph().as_default() as graph:
         if seed is not None:
             tf.keras.utils.set_random_seed(seed)
         v1.get_variable_scope().set_use_resource(True)  # `disable_v2_behavior` asks for a kind that the device lacks
@@ -111,10 +111,15 @@ def _arrange_updates(built: Built) -> None:
     if built.mode == ModeKeys.EVAL:
         _add_metrics(built)
 
-    for op in writes:  # or one that needs nothing of the batch might run once more, when the data has ended
+    counter = v1.train.get_global_step().op
+    counting = [op for op in built.step if counter in resources_of(op) and not only_reads(op)]
+    for op in [
+        *writes,
+        *counting,
+    ]:  # or one that needs nothing of the batch might run once more, when the data has ended
         tf_internals.add_control_input(op, built.reading[0])
     written = {variable for op in writes for variable in resources_of(op)}
-    keras_state.keep_program_order(built.step, {*written, v1.train.get_global_step().op})
+    keras_state.keep_program_order(built.step, {*written, counter})
 
 
 def _train_ops(train_op: Any) -> list[Any]:

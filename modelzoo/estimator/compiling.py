@@ -10,13 +10,11 @@ from modelzoo.estimator import findings
 from modelzoo.estimator.building import Built
 from modelzoo.estimator.framework import tf
 from modelzoo.estimator.graphs import ancestors, in_order, ops_of
+from modelzoo.estimator.input_split import BATCH_SIZE_INPUT
 from modelzoo.estimator.lowering import lower
 from modelzoo.estimator.spec import ModeKeys
 from modelzoo.estimator.stages import cut
-from modelzoo.estimator.tf_internals import dataset_variant
 from modelzoo.estimator.variables import device_name, device_variables
-
-_BATCHING = ("BatchDatasetV2", "MapAndBatchDataset", "PaddedBatchDatasetV2", "ParallelBatchDataset")
 
 
 class ToCompile(NamedTuple):
@@ -58,10 +56,10 @@ def _rows(built: Built) -> int:
     """Those of a whole batch. Where the last may be short, only the op that batches knows them."""
     if rows := next((tensor.shape[0] for tensor in built.batch if tensor.shape.rank), 1):
         return rows
-    pipeline = in_order(ancestors([dataset_variant(built.dataset).op]))
+    pipeline = in_order(ancestors([tf.data.experimental.to_variant(built.dataset).op]))
     for op in reversed(pipeline):
-        if op.type in _BATCHING:
-            return int(tf.get_static_value(op.inputs[-3 if op.type == "MapAndBatchDataset" else 1]) or 1)
+        if op.type in BATCH_SIZE_INPUT:
+            return int(tf.get_static_value(op.inputs[BATCH_SIZE_INPUT[op.type]]) or 1)
     return 1
 
 

@@ -27,6 +27,8 @@ from modelzoo.estimator.stages import Stages, cut
 from modelzoo.estimator.variables import Access, SharedVariables, device_name
 from modelzoo.memory import is_out_of_memory
 
+MANY_LOWERINGS = 20
+
 
 def bad_loss(loss: Any, diagnosis: str = "") -> RunError:
     return RunError(
@@ -56,11 +58,13 @@ class DeviceSession:
     on variables that are brought up to date for it, and what it writes to them goes back to the device.
     """
 
-    def __init__(self, device: Emulator, built: Built, loss_scale: LossScale | None, said: Iterable[Finding]) -> None:
-        """`loss_scale` is for training, and `said` are the findings that the user has already been shown."""
+    def __init__(self, device: Emulator, built: Built, loss_scale: LossScale | None, shown: Iterable[Finding]) -> None:
+        """`loss_scale` is for training, and `shown` are the findings that the user has already been shown."""
         self.device, self.built, self.loss_scale = device, built, loss_scale
         self._graph = built.marker.graph
-        self._said = set(said)
+        self._shown = set(shown)
+        self._lowerings = 0
+        self.dynamic_scale: dict[str, float] = {}  # for the log: the scale of the last step, if that can change
         self._requests: dict[tuple[int, ...], _Request] = {}
         self._accesses: dict[frozenset[Any], Access] = {}
 
@@ -78,11 +82,6 @@ class DeviceSession:
             lambda *values: self.run(fetches, dict(zip(feed_list or (), values, strict=True)))
         )
 
-    def dynamic_scale(self) -> dict[str, float]:
-        """For the log: the scale of the next step, if that can change."""
-        state = self.loss_scale.state_dict() if self.loss_scale else {}
-        return {"loss_scale": state["scale"]} if state else {}
-
     def statistics(self) -> dict[str, float]:
         return self.device.statistics()
 
@@ -98,7 +97,7 @@ class DeviceSession:
             self._requests[key] = self._request(targets, fed)
         request = self._requests[key]
         self.variables.copy_to_tensorflow(self._in_pipeline)
-        arrays, _ = run((request.fetched_first, request.stages.first))
+        arrays, _ = run((request.fetched_first, request.stages.first), options=_on_this_thread(options))
         given = {tensor.ref(): array for tensor, array in zip(request.fetched_first, arrays, strict=True)}
         value_of = self._step(request.prepared(tuple(map(np.shape, arrays))), given, targets)
         return nest([value_of(target) if isinstance(target, tf.Tensor) else None for target in targets])
@@ -127,17 +126,29 @@ class DeviceSession:
             with tf_internals.extending(self._graph):
                 step = lower(self.built, variables, stages, by_tensor, targets, bool(self.device.mixed_dtype))
                 self._warn(findings.of_lowering(self.built, step))
+                if self.loss_scale and self.loss_scale.value is not None:
+                    self._warn(findings.of_loss_scale(self.built, step))
                 host_part = HostPart(step.host_ops)
+            self._count_lowering()
             for name, constant in step.constants.items():
                 self.variables.holder.register_buffer(name, constant)
             return _Prepared(step, host_part, self.variables.access_of(step.host_ops))
 
         return _Request(stages, fetched_first, prepared)
 
+    def _count_lowering(self) -> None:
+        self._lowerings += 1
+        if self._lowerings == MANY_LOWERINGS:
+            log.warning(
+                "The step has been compiled for %d sets of shapes, and each takes time and memory. "
+                "Pad the batch, with any sparse or ragged parts, to one shape in input_fn.",
+                MANY_LOWERINGS,
+            )
+
     def _warn(self, found: Iterable[Finding]) -> None:
         for finding in found:
-            if finding not in self._said:
-                self._said.add(finding)
+            if finding not in self._shown:
+                self._shown.add(finding)
                 log.warning("%s%s", finding.message, _at(finding.file, finding.line))
 
     def _step(self, prepared: _Prepared, given: dict[Any, Any], targets: list[Any]) -> Callable[[Any], Any]:
@@ -155,7 +166,10 @@ class DeviceSession:
             return given[ref] if ref in given else from_host[ref]
 
         access = prepared.host_access
-        if self._overflowed(step, outputs):
+        overflowed = step.gradients_fit is not None and not outputs[step.gradients_fit]
+        if step.gradients_fit is not None:
+            self._adjust_scale(overflowed)
+        if overflowed:
             # What TensorFlow makes of the bad gradients is forgotten, as what the device made of them was.
             forgotten = access.changed - {self._counter}
             access = Access(access.used, access.changed - forgotten)
@@ -163,7 +177,8 @@ class DeviceSession:
             forgotten = set()
             _raise_failed_checks(step, outputs)
         if step.host_ops:
-            from_host |= self._in_tensorflow(access, lambda: prepared.host_part.run(self._run, value_of, targets))
+            feed = (lambda tensor: _finite_or_zeros(value_of(tensor))) if overflowed else value_of
+            from_host |= self._in_tensorflow(access, lambda: prepared.host_part.run(self._run, feed, targets))
         self.variables.outdated |= forgotten
         return value_of
 
@@ -185,19 +200,33 @@ class DeviceSession:
             raise bad_loss(float(outputs[0]), self.device.diagnosis())
         return outputs
 
-    def _overflowed(self, step: LoweredStep, outputs: list[Tensor]) -> bool:
-        """Adjusts a dynamic loss scale, and stops the run if no lower scale is left to try."""
-        if step.gradients_fit is None or self.loss_scale is None:
-            return False
-        overflowed, scale = ~outputs[step.gradients_fit], self.loss_scale
+    def _adjust_scale(self, overflowed: bool) -> None:
+        """Stops the run if the step overflowed and no lower scale is left to try."""
+        scale = self.loss_scale
+        if scale is None:
+            return
         can_fall = scale.dynamic and scale.state_dict()["scale"] > scale.scaling.minimum
         if overflowed and not can_fall:
             raise RunError(
                 f"The gradients are not finite, so the run stops; its checkpoints are intact. {self.device.diagnosis()}"
             )
         if scale.dynamic:
-            scale.adjust(overflowed)
-        return bool(overflowed)
+            self.dynamic_scale = {"loss_scale": scale.state_dict()["scale"]}
+            scale.adjust(torch.tensor(overflowed))
+
+
+def _finite_or_zeros(value: Any) -> Any:
+    """An overflow is routine under a dynamic scale, and must not fail a histogram or a check of the gradients."""
+    is_real = isinstance(value, np.ndarray | np.generic) and tf.as_dtype(value.dtype).is_floating
+    return np.zeros_like(value) if is_real and not np.isfinite(value).all() else value
+
+
+def _on_this_thread(options: Any) -> Any:
+    """Waking TensorFlow's threads would take longer than fetching a batch that is ready."""
+    inline = v1.RunOptions(inter_op_thread_pool=-1)
+    if options is not None:
+        inline.MergeFrom(options)
+    return inline
 
 
 def _raise_failed_checks(step: LoweredStep, outputs: list[Tensor]) -> None:

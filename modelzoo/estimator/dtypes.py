@@ -23,6 +23,12 @@ def to_device(array: Any, dtype: Any) -> Tensor:
     return torch.from_numpy(array).to(DEVICE_TYPES[dtype])
 
 
+def as_type(tensor: Tensor, dtype: Any) -> Tensor:
+    """An unsigned integer wraps round at its own width, though the device holds it in a wider one."""
+    tensor = tensor.to(DEVICE_TYPES[dtype])
+    return tensor & dtype.max if dtype in (tf.uint16, tf.uint32) else tensor
+
+
 def to_host(tensor: Tensor, dtype: Any) -> Any:
     """A copy, as `Session.run` would return it: an array, or a NumPy scalar."""
     tensor = tensor.float() if dtype == tf.bfloat16 else tensor

@@ -25,8 +25,8 @@ from modelzoo.estimator.config import CSRunConfig
 from modelzoo.estimator.device_session import DeviceSession
 from modelzoo.estimator.framework import tf, v1
 from modelzoo.estimator.input_rate import samples_per_sec
+from modelzoo.estimator.opening import on_device
 from modelzoo.estimator.spec import ModeKeys, WarmStartSettings, check_mode
-from modelzoo.estimator.wafer import on_device
 from modelzoo.files import locked
 
 InputFn = Callable[..., Any]
@@ -107,7 +107,17 @@ class CerebrasEstimator:
                     self._start_warm()
                 with self._device(built, report) as device, input_service.worker_errors():
                     hooks, listeners = list(hooks or ()), list(saving_listeners or ())
-                    sessions.train(built, self.config, folder, checkpoint, range(first, last), hooks, listeners, device)
+                    sessions.train(
+                        built,
+                        self.config,
+                        folder,
+                        checkpoint,
+                        range(first, last),
+                        hooks,
+                        listeners,
+                        device,
+                        must_take_all=bool(steps),
+                    )
         return self
 
     def evaluate(

@@ -51,6 +51,17 @@ def of_lowering(built: Built, step: LoweredStep, shapes_are_guessed: bool = Fals
         yield Finding.at(source_of(op), "host-read", message, "Compute both arms, and choose with tf.where.")
 
 
+def of_loss_scale(built: Built, step: LoweredStep) -> Iterator[Finding]:
+    """For a run in 16 bits that was asked to scale its loss."""
+    if not step.scales_all:
+        message = (
+            "The loss scale does not reach every gradient, so small ones may flush to zero: "
+            "a part of the model runs in TensorFlow, or a loss is computed after an optimizer's update."
+        )
+        fix = "Keep the model on the device, and compute every loss before the first update."
+        yield Finding.at(source_of(built.spec.loss.op), "on-host", message, fix, "warning")
+
+
 def _gives_numbers(op: Any) -> bool:
     return any(output.dtype in DEVICE_TYPES for output in op.outputs)
 

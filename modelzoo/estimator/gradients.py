@@ -77,8 +77,16 @@ def _mark_gradient(gradient: Any) -> Any:
     return None if gradient is None else tf.identity(gradient, "gradient")
 
 
+def before_update(loss: Any, passes: list[BackwardPass]) -> Any:
+    """The loss itself, where the script returns a copy of it that waits for the train_op."""
+    gradients = ops_of([one.results for one in passes])
+    while loss.op.type == "Identity" and not ancestors(loss.op.control_inputs).isdisjoint(gradients):
+        loss = loss.op.inputs[0]
+    return loss
+
+
 def final_passes(passes: list[BackwardPass], loss: Any, step: set[Any]) -> list[BackwardPass]:
     """Those whose gradients the step applies. The others, such as a gradient penalty's, are part of the forward pass."""
     passes = [one for one in passes if not step.isdisjoint(ops_of(one.results))]
-    forward = ancestors(ops_of([loss, [(one.targets, one.seeds) for one in passes]]))
+    forward = ancestors(ops_of([before_update(loss, passes), [(one.targets, one.seeds) for one in passes]]))
     return [one for one in passes if forward.isdisjoint(ops_of(one.results))]

@@ -13,6 +13,22 @@ _GRADIENT_SCOPES = ("gradients", "gradient_tape")
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp")
 
 
+class NamedGraph(tf.Graph):
+    """Remembers the name that each scope asked for.
+
+    Keras opens a layer's scope once to build it and again to call it, so the ops of `dense` land in `dense_1`.
+    """
+
+    def __init__(self) -> None:
+        self.asked_names: dict[str, str] = {}
+        super().__init__()
+
+    def unique_name(self, name: str, mark_as_used: bool = True) -> str:
+        unique = super().unique_name(name, mark_as_used)
+        self.asked_names[unique] = name
+        return unique
+
+
 def ancestors(ops: Iterable[Any], stop: Iterable[Any] = (), *, control: bool = True) -> set[Any]:
     """The ops and all that must run before them. Without `control`, only those whose results they are computed from."""
     found, pending, stop = set(), list(ops), set(stop)
@@ -53,14 +69,21 @@ def only_reads(op: Any) -> bool:
     return op.type in _READS
 
 
+def frames_of(op: Any) -> list[Any]:
+    """The calls that made the op, from the outermost. TensorFlow may keep none for an op inside a function."""
+    return list(op.traceback or ())
+
+
 def was_made_in(op: Any, *folders: str) -> bool:
-    return any(folder in frame.filename for frame in op.traceback for folder in folders)
+    return any(folder in frame.filename for frame in frames_of(op) for folder in folders)
 
 
 def source_of(op: Any) -> Source:
     """A gradient's op takes the place of the op that it differentiates."""
     op = tf_internals.differentiated_op(op)
-    frames = [frame for frame in op.traceback if not any(part in frame.filename for part in _LIBRARIES)]
+    frames = [frame for frame in frames_of(op) if not any(part in frame.filename for part in _LIBRARIES)]
     scopes = [scope for scope in op.name.split("/")[:-1] if not scope.startswith(_GRADIENT_SCOPES)]
     module = scopes[0] if scopes else ""
+    if was_made_in(op, "/keras/src/layers/"):
+        module = op.graph.asked_names.get(module, module)
     return Source(module, frames[-1].filename, frames[-1].lineno) if frames else Source(module)

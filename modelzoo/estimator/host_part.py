@@ -4,7 +4,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from modelzoo.estimator.framework import tf, v1
-from modelzoo.estimator.graphs import origin
+from modelzoo.estimator.graphs import ancestors, in_order, origin
+
+
+def _nearest_among(ops: set[Any]) -> dict[Any, set[Any]]:
+    """For each op, those of `ops` that it waits for, directly or through ops that the device runs, such as a group."""
+    nearest: dict[Any, set[Any]] = {}
+    for op in in_order(ancestors(ops)):
+        nearest[op] = set()
+        for earlier in [*(tensor.op for tensor in op.inputs), *op.control_inputs]:
+            nearest[op] |= {earlier} if earlier in ops else nearest.get(earlier, set())
+    return nearest
 
 
 class HostPart:
@@ -18,9 +28,10 @@ class HostPart:
         """Make this in the ops' graph."""
         self._placeholders: dict[Any, Any] = {}
         self._copies: dict[Any, Any] = {}
+        waits_for = _nearest_among(set(ops))
         for op in ops:
             inputs = [self._stand_in(tensor) for tensor in op.inputs]
-            with tf.control_dependencies([self._copies[other] for other in op.control_inputs if other in self._copies]):
+            with tf.control_dependencies([self._copies[other] for other in waits_for[op]]):
                 self._copies[op] = op.graph.create_op(
                     op.type,
                     inputs,

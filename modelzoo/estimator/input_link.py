@@ -200,7 +200,8 @@ def _warn_of_network(ip: str, port: int) -> None:
         protection = f"Workers are authenticated by {TOKEN_VARIABLE}, but the data is not encrypted."
     else:
         protection = (
-            "It is not authenticated: whoever can reach it can read the input or supply their own. "
+            "It is not authenticated: whoever can reach it can supply the input, "
+            "and whoever takes its port can have the workers read and write your files. "
             f"Set the same {TOKEN_VARIABLE} in every task."
         )
     log.warning("The job spans nodes, so the chief listens on the network, at %s, port %d. %s", ip, port, protection)

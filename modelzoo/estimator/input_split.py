@@ -32,7 +32,7 @@ _ORDERING = {
     *("ShuffleDataset", "ShuffleDatasetV3", "ShuffleAndRepeatDataset", "RepeatDataset"),
     *("TakeDataset", "SkipDataset", "ShardDataset", "AssertCardinalityDataset"),
 }
-_BATCH_SIZE_INPUT = {
+BATCH_SIZE_INPUT = {
     "BatchDatasetV2": 1,
     "PaddedBatchDatasetV2": 1,
     "ParallelBatchDataset": 1,
@@ -145,7 +145,7 @@ def _split(pipeline: _Pipeline) -> _Split:
             shared.append(node)
         node = pipeline.input_of(node)
 
-    if node.op in _BATCH_SIZE_INPUT:
+    if node.op in BATCH_SIZE_INPUT:
         shared.append(node)
         node = pipeline.input_of(node)
     elif repeat is not None:
@@ -238,12 +238,12 @@ def _one_share(split: _Split, index: Any, workers: int) -> Any:
         variant = _apply(step, variant, **unmapped)
 
     samples = tf.data.experimental.from_variant(variant, spec)
-    batching = next((step for step in split.shared if step.op in _BATCH_SIZE_INPUT), None)
+    batching = next((step for step in split.shared if step.op in BATCH_SIZE_INPUT), None)
     if batching is None:
         samples = samples.shard(workers, index)
     else:
         # Whole batches are dealt out, so only the last is short, and drop_remainder drops no more than it would alone.
-        size = op_of(batching).inputs[_BATCH_SIZE_INPUT[batching.op]]
+        size = op_of(batching).inputs[BATCH_SIZE_INPUT[batching.op]]
         windows = samples.skip(index * size).window(size, shift=workers * size)
         samples = windows.flat_map(lambda *columns: tf.data.Dataset.zip(columns))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from modelzoo.estimator import tf_internals
 from modelzoo.estimator.framework import v1
-from modelzoo.estimator.graphs import ancestors, in_order, only_reads, resources_of, was_made_in
+from modelzoo.estimator.graphs import ancestors, frames_of, in_order, only_reads, resources_of, was_made_in
 
 METRICS = "/keras/src/metrics/"
 OPTIMIZERS = "/keras/src/optimizers/"
@@ -52,5 +52,5 @@ def guards_sparse_division(branch: Any) -> bool:
     Its first arm has shapes that depend on the data. It is taken only if that state has zeros or NaNs, and only adds
     NaN to the rows that have no gradient, so the device can do without it.
     """
-    functions = [frame.name for frame in branch.traceback if frame.filename.endswith(_SPARSE_ARITHMETIC)]
+    functions = [frame.name for frame in frames_of(branch) if frame.filename.endswith(_SPARSE_ARITHMETIC)]
     return functions[-1:] == ["sparse_wrapper"] and was_made_in(branch, OPTIMIZERS)

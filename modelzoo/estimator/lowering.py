@@ -13,6 +13,7 @@ from modelzoo.device.emulator.graph import Graph
 from modelzoo.estimator.building import Built
 from modelzoo.estimator.dtypes import DEVICE_TYPES
 from modelzoo.estimator.framework import tf, v1
+from modelzoo.estimator.gradients import before_update
 from modelzoo.estimator.graphs import ancestors, in_order, ops_of
 from modelzoo.estimator.ops import sparse_rows
 from modelzoo.estimator.spec import ModeKeys
@@ -36,6 +37,7 @@ class LoweredStep:
     written: set[str] = field(default_factory=set)  # variables
     checks: dict[int, tuple[Any, str]] = field(default_factory=dict)  # outputs that must be true, and whose they are
     gradients_fit: int | None = None  # the output that is false after an overflow, when no variable is changed
+    scales_all: bool = False  # whether the loss scale reaches every gradient that is applied
     host_ops: list[Any] = field(default_factory=list)  # what TensorFlow runs afterwards
     stranded: dict[Any, Stranded] = field(default_factory=dict)  # why, by op
     branched: set[Any] = field(default_factory=set)
@@ -84,8 +86,8 @@ class _Lowering:
 
         Returns false if the loss or a gradient has to be left to TensorFlow.
         """
-        translator, graph, loss = self.translator, self.graph, self.built.spec.loss
-        passes = self.built.backward_passes
+        translator, graph, passes = self.translator, self.graph, self.built.backward_passes
+        loss = before_update(self.built.spec.loss, passes)
         seeds = [seed for one in passes for seed in one.seeds]
         gradients = [values for one in passes for values in one.results if values.op in self.remaining]
         scale = translator.new_input((), torch.float32)
@@ -108,6 +110,7 @@ class _Lowering:
                 if variable in translator.variables and self._on_device([values]):
                     graph.gradients[translator.variables[variable].name] = self.value_of(self._tensor(values))
             if in_16_bits and gradients:
+                self.step.scales_all = translator.written.isdisjoint(graph.parameters)
                 self._update_unless_overflowed(gradients, scale)
             else:
                 self._translate(self.remaining)

@@ -39,9 +39,13 @@ class ResumeState(v1.train.CheckpointSaverListener):
         self._has_next = built.iterator.get_next_as_optional().has_value()
         self._fingerprint = _Fingerprint(built.dataset)
         self._has_workers, self._has_warned = has_workers, False
+        self._resumed_from: str | None = None
+        self._in_earlier_pass = False
 
     def before_save(self, session: Any, global_step_value: int) -> None:
         name = f"model.ckpt-{global_step_value}"
+        if name == self._resumed_from:  # a session saves as it opens, and a mistaken launch must not lose the place
+            return
         self.folder.mkdir(exist_ok=True)
         fields: dict[str, Any] = {"loss_scale": self.loss_scale.state_dict() if self.loss_scale else {}}
         try:
@@ -70,6 +74,7 @@ class ResumeState(v1.train.CheckpointSaverListener):
                 "%s has no place in the data saved with it, so the input starts from its beginning.", checkpoint
             )
             return
+        self._resumed_from = Path(checkpoint).name
         try:
             fields = json.loads(record.read_text(encoding="utf-8"))
             if self.loss_scale:
@@ -86,17 +91,26 @@ class ResumeState(v1.train.CheckpointSaverListener):
                 "Delete that file to go on from the checkpoint with the input at its beginning."
             ) from error
 
+    def start_new_pass(self, session: Any) -> bool:
+        """Start the input again if what has ended is the pass that was restored. Returns whether it was."""
+        if not self._in_earlier_pass:
+            return False
+        self._in_earlier_pass = False
+        session.run(self.built.iterator.initializer)
+        log.info("The input has reached its end, so it starts again.")
+        return True
+
     def _start_again(self, why: str) -> None:
         log.warning("The input starts from its beginning, because %s", why)
 
     def _restore_iterator(self, session: Any, prefix: str) -> None:
         session.run(self._restore, {self._prefix: prefix})
+        self._in_earlier_pass = True
         if session.run(self._has_next):
             session.run(self._restore, {self._prefix: prefix})  # the look ahead took a batch
             log.info("The input goes on from where it was.")
         else:
-            session.run(self.built.iterator.initializer)
-            log.info("The input had reached its end, so it starts again.")
+            self.start_new_pass(session)
 
 
 class _Fingerprint:
@@ -104,7 +118,7 @@ class _Fingerprint:
 
     def __init__(self, dataset: Any) -> None:
         self._graph = tf.raw_ops.DatasetToGraphV2(
-            input_dataset=tf_internals.dataset_variant(dataset), external_state_policy=_IGNORE_EXTERNAL_STATE
+            input_dataset=tf.data.experimental.to_variant(dataset), external_state_policy=_IGNORE_EXTERNAL_STATE
         )
         self._edited = v1.placeholder(tf.string, ())
         self._hash = tf.raw_ops.DatasetFingerprint(input_dataset=tf.raw_ops.DatasetFromGraph(graph_def=self._edited))

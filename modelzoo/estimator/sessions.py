@@ -128,7 +128,9 @@ def train(
     hooks: list[Any],
     listeners: Sequence[Any],
     device: DeviceSession | None,
+    must_take_all: bool,
 ) -> None:
+    """With `must_take_all`, a pass over the input that an earlier call began is followed by a new one."""
     spec, scaffold = built.spec, _scaffold(built, config)
     resume_state = ResumeState(built, folder, device.loss_scale if device else None, bool(workers_of(config)))
     every = (
@@ -164,8 +166,14 @@ def train(
         reporter.rewind(step := steps.start)
         began, seen = time.perf_counter(), 0
         while step < steps.stop and not session.should_stop() and not requests:
-            scale = device.dynamic_scale() if device else {}
-            loss, reached, rows, _ = session.run(fetches)
+            try:
+                loss, reached, rows, _ = session.run(fetches)
+            except tf.errors.OutOfRangeError:
+                if must_take_all and resume_state.start_new_pass(tf_internals.raw_session(session)):
+                    continue
+                if steps.stop < sys.maxsize:
+                    log.warning("The input ended at step %d, before step %d.", step, steps.stop)
+                raise  # which ends the session in good order
             if reached <= step:
                 raise InputError(
                     "train_op does not advance the global step. Pass global_step=tf.compat.v1.train.get_global_step()."
@@ -173,6 +181,7 @@ def train(
             step, seen = int(reached), seen + int(rows)
             show(step, f"step {step}")
             if step == steps.stop or (config.log_step_count_steps and step % config.log_step_count_steps == 0):
+                scale = device.dynamic_scale if device else {}
                 values = {"loss": loss.item(), **scale, "samples_per_sec": seen / (time.perf_counter() - began)}
                 reporter.record("train", step, values, details=device.statistics() if device else {})
                 began, seen = time.perf_counter(), 0

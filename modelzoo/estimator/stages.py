@@ -32,7 +32,7 @@ def cut(targets: list[Any], reading: list[Any], variables: Collection[Any], fed:
             from_variables.add(op)
         if not from_batch.isdisjoint(before):
             from_batch.add(op)
-        if op not in from_variables and (_handles_text(op) if op in from_batch else _draws_on_host(op)):
+        if op not in from_variables and (_handles_text(op) if op in from_batch else _is_host_source(op)):
             roots.add(op)
 
     # An ancestor of those must not be computed a second time, unless it would surely come out the same.
@@ -52,9 +52,9 @@ def _handles_text(op: Any) -> bool:
     return takes_text and bool(op.outputs) and op.type in LOWERINGS and not op.op_def.is_stateful
 
 
-def _draws_on_host(op: Any) -> bool:
+def _is_host_source(op: Any) -> bool:
     """A placeholder, a Python function, a table, or a variable that stays in TensorFlow."""
     if op.type == "Placeholder":
         return True
-    is_hosts = op.type not in KNOWN_OPS or bool(resources_of(op))
-    return op.op_def.is_stateful and bool(op.outputs) and is_hosts
+    needs_host = op.type not in KNOWN_OPS or bool(resources_of(op))
+    return op.op_def.is_stateful and bool(op.outputs) and needs_host

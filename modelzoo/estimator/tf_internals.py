@@ -58,10 +58,6 @@ def iterator_resource(iterator: Any) -> Any:
     return iterator._iterator_resource
 
 
-def dataset_variant(dataset: Any) -> Any:
-    return dataset._variant_tensor
-
-
 def expect_single_steps(saver_hook: Any) -> None:
     """Otherwise it reads the global step again after every step, for which a server would send back every weight."""
     saver_hook._set_steps_per_run(1)

@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from modelzoo.device.emulator.graph import Graph, Node
+from modelzoo.device.emulator.graph import Graph, Node, references
 from modelzoo.device.emulator.ops import kind_of
+from modelzoo.device.emulator.runtime.executor import resolve
+from modelzoo.device.torch_internals import written_arguments
 
 
 def tidy(graph: Graph) -> None:
@@ -19,7 +21,8 @@ def tidy(graph: Graph) -> None:
 
 
 def _written_storages(graph: Graph, node: Node) -> set[int]:
-    return {graph.values[value].storage for value in node.results} if node.name.endswith("_") else set()
+    written = [node.args[position] for position in written_arguments(resolve(node.op))]
+    return {graph.values[value].storage for value in references(written)}
 
 
 def _drop_unused(graph: Graph) -> None:
@@ -27,7 +30,7 @@ def _drop_unused(graph: Graph) -> None:
     needed = {graph.values[value].storage for value in kept}
     unused = set()
     for index, node in reversed(list(enumerate(graph.nodes))):
-        if any(graph.values[value].storage in needed for value in node.results):
+        if needed & ({graph.values[value].storage for value in node.results} | _written_storages(graph, node)):
             needed.update(graph.values[value].storage for value in node.inputs)
         else:
             unused.add(index)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from modelzoo.device.emulator.ops import kind_of
 from modelzoo.device.emulator.tracing.recorder import Recorder
 from modelzoo.device.torch_internals import disable_dispatch_modes, quiet_fake_tensors
 from modelzoo.estimator import keras_state, tf_internals
-from modelzoo.estimator.dtypes import DEVICE_TYPES, to_device
+from modelzoo.estimator.dtypes import DEVICE_TYPES, as_type, to_device
 from modelzoo.estimator.framework import tf
 from modelzoo.estimator.graphs import source_of
 from modelzoo.estimator.ops import LOWERINGS, Unsupported, sparse_rows
@@ -29,7 +29,9 @@ _OTHERS = ("Assert", "Const", "VarHandleOp", "VarIsInitializedOp")
 KNOWN_OPS = {*LOWERINGS, *BRANCHES, *_CALLS, *_ABOUT_SHAPES, *_OTHERS}
 
 _LARGEST_FOLDED = 1 << 16  # elements; a larger tensor of constants is better made on the device than stored
-_MAY_FAIL = ("Gather", "Scatter", "Sparse", "Segment", "FloorDiv", "FloorMod", "Slice")  # on a bad index or divisor
+_INDEXING_WORDS = ("Gather", "Scatter", "Sparse", "Segment", "Slice")  # in the names of the ops that take indices
+_DIVISIONS = ("Div", "RealDiv", "FloorDiv", "FloorMod")
+_BLIND_TO_SIGN = ("Identity", "StatelessRandomNormalV2", "StatelessRandomUniformV2")
 
 
 class Handle(NamedTuple):
@@ -198,8 +200,10 @@ class Translator:
                 raise Unsupported(f"fails on its constant inputs ({error.message:.200})") from error
         if op.type not in LOWERINGS:
             raise Unsupported("has no kernel on the device")
-        if self._arms and any(word in op.type for word in _MAY_FAIL):
+        if self._arms and _may_fail(op):
             raise Unsupported("might fail in an arm that is not taken")
+        if op.type not in _BLIND_TO_SIGN and any(tensor.dtype == tf.uint64 for tensor in op.inputs):
+            raise Unsupported("works on uint64, which the device holds with a sign")
         return self._lower(op, inputs)
 
     def _follow_symbols(self, op: Any, inputs: list[Any]) -> Sequence[Any] | None:
@@ -223,7 +227,7 @@ class Translator:
             raise Unsupported(f"is used in a way that the device's kernel refuses ({error!s:.200})") from error
         results = [] if made is None else [made] if isinstance(made, Tensor) else list(made)
         results = [
-            result.to(DEVICE_TYPES[output.dtype]) if isinstance(result, Tensor) else result
+            as_type(result, output.dtype) if isinstance(result, Tensor) else result
             for result, output in zip(results, op.outputs, strict=True)
         ]
         for result, output in zip(results, op.outputs, strict=True):
@@ -246,10 +250,12 @@ class Translator:
                 attributes[name] = _attribute(op, name)
             elif parameter.annotation is FreshSeed:
                 arguments.append(self._fresh_seed(op))
-            elif groups and isinstance(group := groups.pop(0), list):
-                arguments.append([self._argument(parameter.annotation, *pair) for pair in group])
-            elif len(arguments) < len(op.op_def.input_arg):
-                arguments.append(self._argument(parameter.annotation, *group))
+            elif groups:  # otherwise the parameter has a default, for an input that only a sister op has
+                group = groups.pop(0)
+                if isinstance(group, list):
+                    arguments.append([self._argument(parameter.annotation, *pair) for pair in group])
+                else:
+                    arguments.append(self._argument(parameter.annotation, *group))
         return arguments, attributes
 
     def _argument(self, annotation: Any, value: Any, tensor: Any) -> Any:
@@ -263,7 +269,7 @@ class Translator:
             return value.tolist()
         if annotation is Static:
             raise Unsupported("is given a shape or an axis that depends on the data")
-        if type(value) in getattr(annotation, "__args__", ()):
+        if type(value) in get_args(annotation):  # a symbol of `sparse_rows`, which this lowering says that it takes
             return value
         return self.tensor(value, tensor.dtype)
 
@@ -329,6 +335,13 @@ class Translator:
         finally:
             self._arms.pop()
         return [self.tensor(result, output.dtype) for result, output in zip(results, op.outputs, strict=True)]
+
+
+def _may_fail(op: Any) -> bool:
+    """On an index out of range, or an integer divisor of zero."""
+    if op.type in _DIVISIONS:
+        return op.outputs[0].dtype.is_integer
+    return any(word in op.type for word in _INDEXING_WORDS)
 
 
 def _can_fold(op: Any, inputs: list[Any]) -> bool:

@@ -50,7 +50,8 @@ def test_help_and_text_preprocessing_load_no_torch():
 def test_bad_input_is_one_line_and_status_2(command, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(command.split())
-    assert message in (err := capsys.readouterr().err) and err.count("\n") == 1
+    err = capsys.readouterr().err
+    assert message in err and err.count("\n") == 1
 
 
 @pytest.mark.parametrize("source", [*FIVE, "blank"])

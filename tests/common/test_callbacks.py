@@ -238,7 +238,8 @@ def test_evaluating_says_that_a_callbacks_attributes_are_not_applied(capsys):
     for name, warns in (("unfreeze and add", False), ("attribute", True)):
         train(CALLBACKS[name](), model_dir=name)
         train(model_dir=name, mode="eval")
-        assert ("had changed" in (out := capsys.readouterr().out)) == warns
+        out = capsys.readouterr().out
+        assert ("had changed" in out) == warns
     assert "had changed penalty of the model" in out
 
 

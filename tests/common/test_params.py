@@ -175,7 +175,8 @@ def test_the_dialects_mean_the_same():
 
 def test_a_users_keys_are_free_but_never_silently_ignored(capsys):
     fit(Line, points, "model.colour=red", "runconfig.num_wgt_servers=3")
-    assert "Not read while the model and loaders were built: model.colour" in (out := capsys.readouterr().out)
+    out = capsys.readouterr().out
+    assert "Not read while the model and loaders were built: model.colour" in out
     assert "No effect here: runconfig.num_wgt_servers" in out
     with pytest.raises(InputError, match=r"model\.dropuot: .*Did you mean 'dropout'"):
         fit(Line, points, "model.dropuot=0.5")

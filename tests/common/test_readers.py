@@ -134,7 +134,8 @@ def test_grouping_by_length_keeps_every_row_and_resumes():
 def test_a_damaged_shard_is_refused(damage, capsys):
     shard = Path(shutil.copytree(sample_folder("text", "bert"), "copy")) / "shard_00000.h5"
     main(["inspect", "copy"])
-    assert "[CLS]" in (out := capsys.readouterr().out) and "intact" in out
+    out = capsys.readouterr().out
+    assert "[CLS]" in out and "intact" in out
     data = bytearray(shard.read_bytes())
     data[600_000] ^= 1
     shard.unlink() if damage == "delete" else shard.write_bytes(data if damage == "flip" else data[:-1])

@@ -126,7 +126,8 @@ def test_mixed_precision_without_fast_arithmetic_is_float32_and_says_so(monkeypa
     assert "runs in float32" in capsys.readouterr().out
     monkeypatch.setattr("modelzoo.device.eager.has_fast_bfloat16", lambda: True)
     halves = train("gpt2", tiny("gpt2", "model.mixed_precision=true"), 2).losses
-    assert halves != (full := train("gpt2", None, 2).losses) and halves == pytest.approx(full, rel=0.01)
+    full = train("gpt2", None, 2).losses
+    assert halves != full and halves == pytest.approx(full, rel=0.01)
 
 
 class Reporting(Line):
@@ -170,7 +171,8 @@ def test_callbacks_can_stop_and_keep_state():
             self.steps = state["steps"]
 
     assert fit(callbacks=[Counting()], model_dir="run").checkpoint.name == "checkpoint_3.mdl"
-    assert fit(callbacks=[second := Counting()], model_dir="run").step == second.steps == 8
+    second = Counting()
+    assert fit(callbacks=[second], model_dir="run").step == second.steps == 8
 
 
 def test_a_model_must_return_one_loss():

@@ -121,6 +121,19 @@ def test_fast_products(onednn, sides, flip_a, flip_b, bias):
     assert onednn.call_count == 3
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("transposed", [None, 0, 3])
+@pytest.mark.parametrize("betas", [(0.9, 0.999), (0, 0.5), (1, 1)])
+def test_adam_update(dtype, transposed, betas):
+    tensors = [torch.rand(37, 37, dtype=dtype) for _ in range(4)]
+    tensors = [tensor.T if position == transposed else tensor for position, tensor in enumerate(tensors)]
+    expected = [tensor.clone() for tensor in tensors]
+    numbers = torch.tensor([0.1, *betas, 0.01], dtype=dtype)
+    kernels.adam_update_(*tensors, *numbers)
+    kernels.plain_adam_update_(*expected, *numbers)
+    assert_close(tensors, expected)
+
+
 def test_fast_products_leave_the_rest_to_torch(onednn):
     a, wide = torch.randn(8, 8), torch.randn(8, 16)
     with kernels.fast_products():

@@ -194,6 +194,19 @@ def test_cpu_flash_attention():
     torch.testing.assert_close((out, *gradients), (expected, *torch.autograd.grad(expected, inputs, out)))
 
 
+def test_written_arguments():
+    assert internals.written_arguments(torch.ops.aten.add_.Tensor) == [0]
+    assert internals.written_arguments(torch.ops.aten.view.default) == []
+
+
+def test_fused_adam():
+    expected, weight, grad = nn.Parameter(torch.ones(3)), torch.ones(3), torch.tensor([1.0, -2, 0.1])
+    expected.grad = grad
+    torch.optim.Adam([expected], 0.1, (0.8, 0.9), 0.5).step()
+    internals.fused_adam(weight, torch.zeros(3), torch.zeros(3), grad, torch.ones(()), 0.1, 0.8, 0.9, 0.5)
+    torch.testing.assert_close(weight, expected.data)
+
+
 def test_temporary_aten_kernels():
     with internals.temporary_aten_kernels() as library:
         library.impl("dropout", lambda x, p, train: x + 1, "AutogradCPU")

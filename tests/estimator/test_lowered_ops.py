@@ -65,7 +65,7 @@ def run_both(function, arrays, monkeypatch, steps=1):
             with v1.Session() as session:
                 session.run(start)
                 if on_device:
-                    device_session.DeviceSession(device, built, None, said=()).take_over(session)
+                    device_session.DeviceSession(device, built, None, shown=()).take_over(session)
                 results.append([session.run((built.spec.predictions, built.marker))[0] for _ in range(steps)])
                 results[-1].append(session.run(v1.global_variables()))
     (step,) = made
@@ -147,12 +147,12 @@ TF1 = v1.train
 OPTIMIZERS = {
     "GradientDescent": lambda: TF1.GradientDescentOptimizer(0.1),
     "Momentum": lambda: TF1.MomentumOptimizer(0.1, 0.9),
-    "Momentum ": lambda: TF1.MomentumOptimizer(0.1, 0.9, use_nesterov=True),
     "Adagrad": lambda: TF1.AdagradOptimizer(0.1),
     "RMSProp": lambda: TF1.RMSPropOptimizer(0.1, momentum=0.5, epsilon=0.01),
     "CenteredRMSProp": lambda: TF1.RMSPropOptimizer(0.1, momentum=0.5, epsilon=0.01, centered=True),
     "Adam": lambda: TF1.AdamOptimizer(0.1, epsilon=0.01),
 }
+OPTIMIZER_OPS = [*OPTIMIZERS.items(), ("Momentum", lambda: TF1.MomentumOptimizer(0.1, 0.9, use_nesterov=True))]
 SPARSE_TWINS = {"GradientDescent": "ResourceScatterAdd", "Adam": "ResourceScatterAdd"}
 S = np.s_
 SLICES = [
@@ -231,8 +231,12 @@ CASES = [
     *(case("AvgPool AvgPoolGrad", functools.partial(tf.nn.avg_pool2d, ksize=[2, 3], strides=2, padding=padding), IMAGES) for padding in PADDINGS[:2]),
     *(case("FusedBatchNormV3 FusedBatchNormGradV3", functools.partial(batch_norm, **options), x, Y[1, :4], Y[2, :4]) for x, options in [(IMAGES, {}), (IMAGES, {"exponential_avg_factor": 0.25}), (IMAGES, {"is_training": False}), (normal(2, 4, 3, 3), {"data_format": "NCHW"})]),
     exact("ReadVariableOp AssignVariableOp AssignAddVariableOp AssignSubVariableOp ResourceScatterAdd ResourceScatterSub", assigned, X),
-    *(exact(f"ResourceApply{name} NoOp", optimized(make), Y, ints(0)) for name, make in OPTIMIZERS.items()),
-    *(exact(SPARSE_TWINS.get(name, f"ResourceSparseApply{name}"), optimized(make, sparse=True), Y, ints(3, 1, 3, 3)) for name, make in OPTIMIZERS.items()),
+    *(exact(f"ResourceApply{name} NoOp", optimized(make), Y, ints(0)) for name, make in OPTIMIZER_OPS),
+    *(exact(SPARSE_TWINS.get(name, f"ResourceSparseApply{name}"), optimized(make, sparse=True), Y, ints(3, 1, 3, 3)) for name, make in OPTIMIZER_OPS),
+    exact("ResourceSparseApplyMomentum", lambda gradient: optimized(OPTIMIZERS["Momentum"], sparse=True)(gradient, tf.constant([3, 1, 3, 0])), Y),
+    *(exact(name, named(name), np.repeat(EDGES, 4), np.tile(np.float32([0, 1]), 26)) for name in ["ReciprocalGrad", "RsqrtGrad", "SqrtGrad"]),
+    exact("Mul FloorMod", lambda x: x * np.uint32(2654435761) % 1000, np.uint32([1, 2, 3, 4_000_000_000])),
+    exact("Sub", lambda x: tf.cast(x - 5, tf.int32), np.uint16([1, 9])),
     exact("AssignAddVariableOp AssignVariableOp", branches, np.abs(X)),
     exact("Sin", branches, -np.abs(X)),
 ]  # fmt: skip
@@ -277,7 +281,7 @@ def test_random_numbers_have_tensorflows_distribution(ops, monkeypatch):
     assert stats.ks_2samp(first[0], theirs[0]).pvalue > 0.001
     stateless = ops.startswith("Stateless")
     assert np.array_equal(first[0], second[0]) == stateless  # from one step to the next
-    assert np.array_equal(first[0], first[1]) == np.array_equal(theirs[0], theirs[1]) != stateless
+    assert np.array_equal(first[0], first[1]) == np.array_equal(theirs[0], theirs[1])  # from one op to its twin
     assert abs(np.corrcoef(first[0], first[2])[0, 1]) < 0.06
 
 

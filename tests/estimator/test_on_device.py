@@ -1,10 +1,12 @@
 """With `use_cs` the device runs the step, and the result is TensorFlow's."""
 
 import json
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+from allpairspy import AllPairs
 from helpers import serving
 
 from modelzoo.common.trainer import Results
@@ -237,11 +239,12 @@ def test_a_train_op_that_the_device_lacks_runs_in_tensorflow(optimize, op, where
     assert said.count(f"{op} has no kernel on the device, so it and all that follows from it run in TensorFlow") == 1
 
 
-def test_a_model_whose_shapes_depend_on_the_data_still_trains(capsys):
-    def shortened(features, training):
-        length = 1 + tf.reduce_max(features["tokens"][:, 0]) % 6
-        return layers.Dense(3)(tf.reduce_mean(layers.Embedding(30, 8)(features["tokens"])[:, :length], 1))
+def shortened(features, training):
+    length = 1 + tf.reduce_max(features["tokens"][:, 0]) % 6
+    return layers.Dense(3)(tf.reduce_mean(layers.Embedding(30, 8)(features["tokens"])[:, :length], 1))
 
+
+def test_a_model_whose_shapes_depend_on_the_data_still_trains(capsys):
     assert_trains_as_tensorflow(classifier(shortened), steps=4)
     assert "StridedSlice gives a shape that depends on the data" in "".join(capsys.readouterr())
 
@@ -343,7 +346,8 @@ def test_cbfloat16_rounds_the_model_and_not_the_update():
     logits = np.array([row["logits"] for row in narrow.predict(rows, use_cs=True)])
     assert np.array_equal(logits, round_to(logits, "cbfloat16"))
     for name in ("dense/kernel", "dense/kernel/Adam"):
-        assert not np.array_equal(value := narrow.get_variable_value(name), round_to(value, "cbfloat16"))
+        value = narrow.get_variable_value(name)
+        assert not np.array_equal(value, round_to(value, "cbfloat16"))
     report = json.loads(Path("narrow/numerics.json").read_text())
     assert (report["format"], report["loss_scale"], report["graph_runs"]) == ("cbfloat16", 256, 8)
     assert {("conv2d", part) for part in ("weights", "forward", "backward")} <= {
@@ -365,14 +369,95 @@ def test_a_step_that_overflows_changes_only_the_global_step(optimize):
     )
 
 
-def test_a_loss_scale_saves_gradients_that_would_flush_to_zero():
-    def faint(loss):
-        return v1.train.GradientDescentOptimizer(0.1 * 2.0**52).minimize(loss * 2.0**-52, v1.train.get_global_step())
+def faint(loss):
+    return v1.train.GradientDescentOptimizer(0.1 * 2.0**52).minimize(loss * 2.0**-52, v1.train.get_global_step())
 
+
+def test_a_loss_scale_saves_gradients_that_would_flush_to_zero():
     estimator(classifier(mlp, faint), "exact").train(rows, steps=6)
     for folder, factor in (("flushed", 1), ("scaled", 2**31)):
         estimator(classifier(mlp, faint), folder, use_cbfloat16=True, loss_scaling_factor=factor).train(rows, steps=6)
     assert losses("scaled") == pytest.approx(losses("exact"), rel=0.01) != losses("flushed")
+
+
+def test_a_loss_that_waits_for_the_train_op_is_scaled(capsys):
+    def model_fn(features, labels, mode):
+        spec = classifier(mlp, faint)(features, labels, mode)
+        with tf.control_dependencies([spec.train_op]):
+            return EstimatorSpec(mode, loss=tf.identity(spec.loss), train_op=spec.train_op)
+
+    assert_trains_as_tensorflow(model_fn, steps=6)
+    estimator(model_fn, "scaled", use_cbfloat16=True, loss_scaling_factor=2**31).train(rows, steps=6)
+    assert losses("scaled") == pytest.approx(losses("theirs"), rel=0.01)
+    assert "No gradient reaches" not in "".join(capsys.readouterr())
+
+
+def in_turn(loss):
+    """As a GAN's players are."""
+    with tf.control_dependencies([v1.train.AdamOptimizer(0.01).minimize(loss)]):
+        return adam(tf.nn.l2_loss(v1.trainable_variables()[0].read_value()))
+
+
+@pytest.mark.parametrize("model_fn", [classifier(shortened), classifier(mlp, in_turn)], ids=["on the host", "in turn"])
+def test_a_loss_scale_that_cannot_reach_a_gradient_is_warned_of(model_fn, capsys):
+    assert_trains_as_tensorflow(model_fn, steps=3)
+    assert "loss scale does not reach" not in "".join(capsys.readouterr())
+    estimator(model_fn, "scaled", use_cbfloat16=True, loss_scaling_factor=256).train(rows, steps=3)
+    assert losses("scaled") == pytest.approx(losses("theirs"), rel=0.01)
+    assert "loss scale does not reach" in "".join(capsys.readouterr())
+
+
+def test_an_overflow_does_not_fail_a_summary_or_a_check_of_the_gradients():
+    def watched(loss):
+        optimizer = v1.train.GradientDescentOptimizer(0.1)
+        pairs = optimizer.compute_gradients(loss)
+        v1.summary.histogram("gradient", pairs[0][0])
+        checked = [(tf.debugging.check_numerics(gradient, "gradient"), weight) for gradient, weight in pairs]
+        return optimizer.apply_gradients(checked, v1.train.get_global_step())
+
+    options = {"use_cbfloat16": True, "loss_scaling_factor": "dynamic", "save_summary_steps": 1}
+    estimator(classifier(mlp, watched), "out", **options).train(rows, steps=2)
+    assert [record["loss_scale"] for record in Results(Path("out")).history] == [2**31, 2**30]
+
+
+def test_the_hosts_ops_keep_an_order_that_passes_through_a_group():
+    def model_fn(features, mode):
+        total = v1.get_variable("total", initializer=0.0, collections=[v1.GraphKeys.LOCAL_VARIABLES])
+        slow = tf.numpy_function(lambda x: time.sleep(0.05) or x, [total.assign_add(0 * features[0])], tf.float32)
+        with tf.control_dependencies([tf.group(total.assign_add(features[0] + 0 * slow))]):
+            return EstimatorSpec(mode, predictions=total.read_value()[None])
+
+    ones = estimator(model_fn, "out").predict(lambda: tf.data.Dataset.from_tensors([1.0]).repeat(4), use_cs=True)
+    assert list(ones) == [1, 2, 3, 4]
+
+
+def test_an_arm_that_is_not_taken_cannot_divide_by_zero():
+    def optimize(loss):
+        step = v1.train.get_global_step()
+        share = tf.cond(step > 0, lambda: tf.raw_ops.Div(x=np.int64(4), y=step), lambda: tf.constant(1, tf.int64))
+        return v1.train.GradientDescentOptimizer(0.01 * tf.cast(share, tf.float32)).minimize(loss, step)
+
+    assert_trains_as_tensorflow(classifier(mlp, optimize), steps=3)
+
+
+CROSSED = {
+    "optimizer": ["Adam", "keras momentum"],
+    "on_server": [False, True],
+    "use_cbfloat16": [False, True],
+    "execution_strategy": ["weight_streaming", "pipeline"],
+    "resumed": [False, True],
+}
+
+
+@pytest.mark.parametrize(list(CROSSED), [tuple(row) for row in AllPairs(list(CROSSED.values()))])
+def test_features_crossed_in_pairs(optimizer, on_server, use_cbfloat16, execution_strategy, resumed, request):
+    model_fn = classifier(lookup, OPTIMIZERS[optimizer])
+    estimator(model_fn, "theirs", use_cs=False).train(rows, steps=6)
+    options = {"use_cbfloat16": use_cbfloat16, "execution_strategy": execution_strategy, "loss_scaling_factor": 1024}
+    cs_ip = request.getfixturevalue("server") if on_server else None
+    for last in [3, 6] if resumed else [6]:
+        estimator(model_fn, "ours", cs_ip=cs_ip, **options).train(rows, max_steps=last)
+    assert losses("ours") == pytest.approx(losses("theirs"), abs=0.01 if use_cbfloat16 else 1e-4)
 
 
 def test_faults_are_named_with_their_line():

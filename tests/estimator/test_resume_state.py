@@ -79,6 +79,25 @@ def test_data_that_has_ended_gives_another_epoch():
     assert samples == [0, 1, 2] * 3
 
 
+def test_a_call_takes_its_steps_though_the_pass_that_it_resumes_ends(capsys):
+    seen(lambda: Dataset.range(5), steps=4)
+    assert seen(lambda: Dataset.range(5), steps=4) == [0, 1, 2, 3, 4, 0, 1, 2]
+    assert "input ended" not in "".join(capsys.readouterr())
+    assert seen(lambda: Dataset.range(5), steps=9)[8:] == [3, 4, 0, 1, 2, 3, 4]
+    assert "The input ended at step 15, before step 17." in "".join(capsys.readouterr())
+
+
+def test_a_mistaken_launch_does_not_lose_the_place():
+    def lines(name):
+        return lambda: tf.data.TextLineDataset(name).map(tf.strings.to_number)
+
+    Path("data.txt").write_text("0\n1\n2\n3\n")
+    seen(lines("data.txt"), steps=2)
+    with pytest.raises(tf.errors.NotFoundError):
+        seen(lines("dtaa.txt"), steps=2)
+    assert seen(lines("data.txt"), steps=2) == [0, 1, 2, 3]
+
+
 def test_the_files_go_with_their_checkpoints():
     seen(shuffled, steps=5, save_checkpoints_steps=1, keep_checkpoint_max=2)
     assert {path.name.split(".")[1] for path in Path("out/resume").iterdir()} == {"ckpt-4", "ckpt-5"}

@@ -44,10 +44,10 @@ TABLE = {
         "Arithmetic and activations",
         "abs add addcmul div gelu gelu_backward gelu_tanh_backward gelu_tanh_forward glu glu_backward hardswish "
         "hardswish_backward mul relu sigmoid sigmoid_backward silu silu_backward sub tanh tanh_backward threshold_backward where",
-        "addcdiv bitwise_and bitwise_not bitwise_or bitwise_xor ceil clamp clamp_max clamp_min elu elu_backward eq floor "
-        "floor_divide fmod ge gt hardsigmoid hardsigmoid_backward hardtanh hardtanh_backward isinf isnan isneginf le "
-        "leaky_relu leaky_relu_backward lerp logical_and logical_not logical_or logical_xor lt masked_fill maximum minimum "
-        "mish mish_backward nan_to_num ne neg remainder round rsub sgn sign trunc",
+        "adam_update addcdiv bitwise_and bitwise_not bitwise_or bitwise_xor ceil clamp clamp_max clamp_min elu "
+        "elu_backward eq floor floor_divide fmod ge gt hardsigmoid hardsigmoid_backward hardtanh hardtanh_backward "
+        "isinf isnan isneginf le leaky_relu leaky_relu_backward lerp logical_and logical_not logical_or logical_xor lt "
+        "masked_fill maximum minimum mish mish_backward nan_to_num ne neg remainder round rsub sgn sign trunc",
     ),
     "dropout": Row("Dropout", "dropout_backward dropout_forward native_dropout native_dropout_backward", ""),
     "pool": Row(
@@ -81,8 +81,8 @@ TABLE = {
 }  # fmt: skip
 
 OUR_KERNELS = (
-    "attention_backward attention_forward dropout_backward dropout_forward gelu_tanh_backward gelu_tanh_forward "
-    "get_random_state linear_cross_entropy_step seeded_normal seeded_uniform set_random_state"
+    "adam_update attention_backward attention_forward dropout_backward dropout_forward gelu_tanh_backward "
+    "gelu_tanh_forward get_random_state linear_cross_entropy_step seeded_normal seeded_uniform set_random_state"
 )
 MATMUL_KINDS = ("matmul", "convolution", "attention")
 

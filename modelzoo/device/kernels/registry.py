@@ -1,6 +1,6 @@
 """Registering a function as an op in torch's `modelzoo` namespace, and letting the emulator round inside it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -14,15 +14,18 @@ Rounder = Callable[[Tensor, str], None]  # rounds in place, given the tensor and
 _rounder: ContextVar[Rounder | None] = ContextVar("rounder", default=None)
 
 
-def kernel(shapes: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def kernel(
+    shapes: Callable[..., Any], writes: Sequence[str] = ()
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Make the function an op of its own name. `shapes` takes the same arguments and returns empty results.
 
+    `writes` names the arguments that it changes in place.
     `torch.library.custom_op` does the same, but imports the compiler on first use, which takes seconds.
     """
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         name = function.__name__
-        _library.define(name + torch.library.infer_schema(function, mutates_args=()))
+        _library.define(name + torch.library.infer_schema(function, mutates_args=writes))
         _library.impl(name, function, "CompositeExplicitAutograd")
         _library.impl(name, shapes, "Meta")
         return getattr(torch.ops.modelzoo, name).default

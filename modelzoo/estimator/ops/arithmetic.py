@@ -13,6 +13,12 @@ aten = torch.ops.aten
 SELU_ALPHA = 1.6732632423543772
 SELU_SCALE = 1.0507009873554805
 
+
+def _zero_stays(grad: Tensor, result: Tensor) -> Tensor:
+    """A gradient of zero, such as a masked row's, stays zero even where the derivative is infinite."""
+    return torch.where(grad == 0, 0, result)
+
+
 LOWERINGS.update(
     Abs=lambda x: x.abs(),
     Ceil=lambda x: x.ceil(),
@@ -25,14 +31,14 @@ LOWERINGS.update(
     Log1p=lambda x: x.log1p(),
     Neg=lambda x: -x,
     Reciprocal=lambda x: x.reciprocal(),
-    ReciprocalGrad=lambda y, grad: -grad * y * y,
+    ReciprocalGrad=lambda y, grad: _zero_stays(grad, -grad * y * y),
     Round=lambda x: x.round(),
     Rsqrt=lambda x: x.rsqrt(),
-    RsqrtGrad=lambda y, grad: -0.5 * grad * y**3,
+    RsqrtGrad=lambda y, grad: _zero_stays(grad, -0.5 * grad * y**3),
     Sign=lambda x: torch.where(x.isnan(), x, x.sign()),
     Sin=lambda x: x.sin(),
     Sqrt=lambda x: x.sqrt(),
-    SqrtGrad=lambda y, grad: 0.5 * grad / y,
+    SqrtGrad=lambda y, grad: _zero_stays(grad, 0.5 * grad / y),
     Square=lambda x: x**2,
     # Of two operands
     Add=lambda x, y: x + y,

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modelzoo.estimator.ops.registry import LOWERINGS, AsGiven, Read, Static, lowers
+from modelzoo.estimator.ops.registry import LOWERINGS, AsGiven, Read, Static, Unsupported, lowers
 
 LOWERINGS.update(
     NoOp=lambda: (),
@@ -96,6 +96,8 @@ def split(x: Tensor, sizes: Static, axis: Static) -> tuple[Tensor, ...]:
 
 @lowers("Pad", "PadV2")
 def pad(x: Tensor, paddings: Static, value: Static = 0) -> Tensor:
+    if isinstance(value, int) and float(value) != value:
+        raise Unsupported("pads with an integer that the device's kernel would round")
     return F.pad(x, [amount for pair in reversed(paddings) for amount in pair], value=value)
 
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,6 +63,11 @@ def summed_by_row(sums: Any, rows: Any, variable: Tensor) -> tuple[Tensor, Tenso
     """The sums in the variable's shape, and a mask of the rows that have one."""
     match sums, rows:
         case RowSums(indices, spread), UniqueRows(same, "rows") if same is indices:
-            touched = indices.new_zeros(len(variable)).index_add_(0, indices, torch.ones_like(indices)) > 0
-            return spread(len(variable)), touched.reshape([-1] + [1] * (variable.dim() - 1))
-    raise Unsupported("updates rows that may repeat, which the device cannot do one after another")
+            dense = spread(len(variable))
+        case Tensor(), np.ndarray() if len(np.unique(rows)) == len(rows):  # known beforehand, as positions are
+            indices = torch.tensor(rows.tolist())
+            dense = torch.zeros_like(variable).index_add_(0, indices, sums)
+        case _:
+            raise Unsupported("updates rows that may repeat, which the device cannot do one after another")
+    touched = indices.new_zeros(len(variable)).index_add_(0, indices, torch.ones_like(indices)) > 0
+    return dense, touched.reshape([-1] + [1] * (variable.dim() - 1))

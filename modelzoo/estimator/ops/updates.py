@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from modelzoo.device.kernels import adam_update_, plain_adam_update_
 from modelzoo.estimator.ops.registry import AsGiven, Read, Unsupported, Written, lowers
 from modelzoo.estimator.ops.sparse_rows import RowSums, UniqueRows, summed_by_row
 
@@ -63,23 +64,23 @@ def _scatter(variable: Tensor, indices: Tensor | UniqueRows, updates: Tensor | R
 
 
 @lowers("ResourceApplyGradientDescent")
-def gradient_descent(weight: Written, rate: Tensor, grad: Tensor) -> None:
-    weight.addcmul_(grad, rate, value=-1)
+def gradient_descent(weight: Written, learning_rate: Tensor, grad: Tensor) -> None:
+    weight.addcmul_(grad, learning_rate, value=-1)
 
 
 @lowers("ResourceApplyMomentum")
 def momentum(
-    weight: Written, velocity: Written, rate: Tensor, grad: Tensor, decay: Tensor, *, use_nesterov: bool
+    weight: Written, velocity: Written, learning_rate: Tensor, grad: Tensor, decay: Tensor, *, use_nesterov: bool
 ) -> None:
     velocity.mul_(decay).add_(grad)
-    gradient_descent(weight, rate, grad.addcmul(velocity, decay) if use_nesterov else velocity)
+    gradient_descent(weight, learning_rate, grad.addcmul(velocity, decay) if use_nesterov else velocity)
 
 
 @lowers("ResourceApplyAdagrad")
-def adagrad(weight: Written, squares: Written, rate: Tensor, grad: Tensor, *, update_slots: bool) -> None:
+def adagrad(weight: Written, squares: Written, learning_rate: Tensor, grad: Tensor, *, update_slots: bool) -> None:
     if update_slots:
         squares.addcmul_(grad, grad)
-    weight.addcdiv_(grad * rate, squares.sqrt(), value=-1)
+    weight.addcdiv_(grad * learning_rate, squares.sqrt(), value=-1)
 
 
 @lowers("ResourceApplyRMSProp")
@@ -87,14 +88,14 @@ def rms_prop(
     weight: Written,
     mean_square: Written,
     velocity: Written,
-    rate: Tensor,
+    learning_rate: Tensor,
     rho: Tensor,
     decay: Tensor,
     epsilon: Tensor,
     grad: Tensor,
 ) -> None:
     mean_square.lerp_(grad * grad, 1 - rho)
-    velocity.mul_(decay).addcdiv_(grad * rate, (mean_square + epsilon).sqrt_())
+    velocity.mul_(decay).addcdiv_(grad * learning_rate, (mean_square + epsilon).sqrt_())
     weight.sub_(velocity)
 
 
@@ -104,7 +105,7 @@ def centered_rms_prop(
     mean: Written,
     mean_square: Written,
     velocity: Written,
-    rate: Tensor,
+    learning_rate: Tensor,
     rho: Tensor,
     decay: Tensor,
     epsilon: Tensor,
@@ -113,7 +114,7 @@ def centered_rms_prop(
     mean.lerp_(grad, 1 - rho)
     mean_square.lerp_(grad * grad, 1 - rho)
     variance = mean_square - mean * mean
-    velocity.mul_(decay).addcdiv_(grad * rate, (variance + epsilon).sqrt_())
+    velocity.mul_(decay).addcdiv_(grad * learning_rate, (variance + epsilon).sqrt_())
     weight.sub_(velocity)
 
 
@@ -124,7 +125,7 @@ def adam(
     mean_square: Written,
     beta1_power: Tensor,
     beta2_power: Tensor,
-    rate: Tensor,
+    learning_rate: Tensor,
     beta1: Tensor,
     beta2: Tensor,
     epsilon: Tensor,
@@ -132,12 +133,11 @@ def adam(
     *,
     use_nesterov: bool,
 ) -> None:
-    """Unlike torch's Adam, this adds epsilon before the bias is corrected."""
-    step_size = rate * (1 - beta2_power).sqrt() / (1 - beta1_power)
-    mean.lerp_(grad, 1 - beta1)
-    mean_square.lerp_(grad * grad, 1 - beta2)
-    direction = mean.lerp(grad, 1 - beta1) if use_nesterov else mean
-    gradient_descent(weight, step_size, direction / mean_square.sqrt().add_(epsilon))
+    step_size = learning_rate * (1 - beta2_power).sqrt() / (1 - beta1_power)
+    if use_nesterov:
+        plain_adam_update_(weight, mean, mean_square, grad, step_size, beta1, beta2, epsilon, nesterov=True)
+    else:
+        adam_update_(weight, mean, mean_square, grad, step_size, beta1, beta2, epsilon)
 
 
 # The sparse updates are the dense ones, on only the rows that have a gradient.
@@ -147,7 +147,7 @@ def adam(
 def sparse_momentum(
     weight: Written,
     velocity: Written,
-    rate: Tensor,
+    learning_rate: Tensor,
     rows: AsGiven,
     indices: AsGiven,
     decay: Tensor,
@@ -156,16 +156,16 @@ def sparse_momentum(
 ) -> None:
     grad, touched = summed_by_row(rows, indices, weight)
     with only_where(touched, [weight, velocity]):
-        momentum(weight, velocity, rate, grad, decay, use_nesterov=use_nesterov)
+        momentum(weight, velocity, learning_rate, grad, decay, use_nesterov=use_nesterov)
 
 
 @lowers("ResourceSparseApplyAdagrad")
 def sparse_adagrad(
-    weight: Written, squares: Written, rate: Tensor, rows: AsGiven, indices: AsGiven, *, update_slots: bool
+    weight: Written, squares: Written, learning_rate: Tensor, rows: AsGiven, indices: AsGiven, *, update_slots: bool
 ) -> None:
     grad, touched = summed_by_row(rows, indices, weight)
     with only_where(touched, [weight]):
-        adagrad(weight, squares, rate, grad, update_slots=update_slots)
+        adagrad(weight, squares, learning_rate, grad, update_slots=update_slots)
 
 
 @lowers("ResourceSparseApplyRMSProp")
@@ -173,7 +173,7 @@ def sparse_rms_prop(
     weight: Written,
     mean_square: Written,
     velocity: Written,
-    rate: Tensor,
+    learning_rate: Tensor,
     rho: Tensor,
     decay: Tensor,
     epsilon: Tensor,
@@ -182,7 +182,7 @@ def sparse_rms_prop(
 ) -> None:
     grad, touched = summed_by_row(rows, indices, weight)
     with only_where(touched, [weight, mean_square, velocity]):
-        rms_prop(weight, mean_square, velocity, rate, rho, decay, epsilon, grad)
+        rms_prop(weight, mean_square, velocity, learning_rate, rho, decay, epsilon, grad)
 
 
 @lowers("ResourceSparseApplyCenteredRMSProp")
@@ -191,7 +191,7 @@ def sparse_centered_rms_prop(
     mean: Written,
     mean_square: Written,
     velocity: Written,
-    rate: Tensor,
+    learning_rate: Tensor,
     rho: Tensor,
     decay: Tensor,
     epsilon: Tensor,
@@ -200,4 +200,4 @@ def sparse_centered_rms_prop(
 ) -> None:
     grad, touched = summed_by_row(rows, indices, weight)
     with only_where(touched, [weight, mean, mean_square, velocity]):
-        centered_rms_prop(weight, mean, mean_square, velocity, rate, rho, decay, epsilon, grad)
+        centered_rms_prop(weight, mean, mean_square, velocity, learning_rate, rho, decay, epsilon, grad)

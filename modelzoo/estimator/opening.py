@@ -30,7 +30,7 @@ def on_device(built: Built, config: CSRunConfig, report: Report) -> Iterator[Dev
         device = stack.enter_context(closing(Emulator(DeviceOptions(report.target.mixed_dtype, emulator=options))))
         stack.callback(publish_numerics, device, Path(config.model_dir) if training else None)
         loss_scale = LossScale(_loss_scaling(config), device) if training else None
-        yield DeviceSession(device, built, loss_scale, said=report.findings)
+        yield DeviceSession(device, built, loss_scale, shown=report.findings)
 
 
 @contextmanager
