@@ -83,6 +83,8 @@ def build(model_fn: Callable[..., Any], dataset: Any, mode: str, params: Any, co
     labels = None if mode == ModeKeys.PREDICT else labels
     passes: list[BackwardPass] = []
     with ExitStack() as stack:
+        stack.enter_context(keras_state.optimizers_as_in_a_function())
+        stack.enter_context(keras_state.refusing_a_frozen_scale())
         if for_device:
             stack.enter_context(tf_internals.functional_control_flow())
             passes = stack.enter_context(marking_gradients())

@@ -1,6 +1,5 @@
 """An estimator's step as a program for the device's compiler."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -43,7 +42,7 @@ def program_of(built: Built, input_fn: Callable[..., Any], model_fn: Callable[..
     used = {value for node in graph.nodes for value in node.inputs}
     graph.state = {name: value for name, value in graph.state.items() if value in used}
     in_model = graph.parameters | graph.state
-    slots = sum(math.prod(one.shape) for one in variables if one.shape.rank and device_name(one) not in in_model)
+    slots = sum(one.shape.num_elements() for one in variables if one.shape.rank and device_name(one) not in in_model)
 
     gradients = [one.results for one in built.backward_passes]
     is_whole = step.stranded.keys().isdisjoint(ops_of([findings.numeric_results(built), gradients]))
@@ -54,7 +53,7 @@ def program_of(built: Built, input_fn: Callable[..., Any], model_fn: Callable[..
 
 def _rows(built: Built) -> int:
     """Those of a whole batch. Where the last may be short, only the op that batches knows them."""
-    if rows := next((tensor.shape[0] for tensor in built.batch if tensor.shape.rank), 1):
+    if rows := next((tensor.shape.as_list()[0] for tensor in built.batch if tensor.shape.rank), 1):
         return rows
     pipeline = in_order(ancestors([tf.data.experimental.to_variant(built.dataset).op]))
     for op in reversed(pipeline):

@@ -9,7 +9,16 @@ from modelzoo.estimator import keras_state
 from modelzoo.estimator.building import Built
 from modelzoo.estimator.dtypes import DEVICE_TYPES
 from modelzoo.estimator.framework import tf, v1
-from modelzoo.estimator.graphs import ancestors, ops_of, source_of, was_made_in
+from modelzoo.estimator.graphs import (
+    ancestors,
+    in_order,
+    made_at,
+    only_reads,
+    ops_of,
+    resources_of,
+    source_of,
+    was_made_in,
+)
 from modelzoo.estimator.lowering import LoweredStep
 from modelzoo.estimator.spec import ModeKeys
 from modelzoo.estimator.translator import KNOWN_OPS
@@ -55,11 +64,31 @@ def of_loss_scale(built: Built, step: LoweredStep) -> Iterator[Finding]:
     """For a run in 16 bits that was asked to scale its loss."""
     if not step.scales_all:
         message = (
-            "The loss scale does not reach every gradient, so small ones may flush to zero: "
-            "a part of the model runs in TensorFlow, or a loss is computed after an optimizer's update."
+            "The loss scale does not reach every gradient, so small ones may flush to zero. That happens when a part of "
+            "the model runs in TensorFlow, gradients are taken inside a tf.function, or a loss waits for an update."
         )
-        fix = "Keep the model on the device, and compute every loss before the first update."
-        yield Finding.at(source_of(built.spec.loss.op), "on-host", message, fix, "warning")
+        fix = "Take the gradients in model_fn itself, of a model that runs on the device, and before any update."
+        yield Finding.at(source_of(built.spec.loss.op), "loss-scale", message, fix, "warning")
+    for source in _own_gradient_lines(built):
+        message = (
+            "This gradient function is given gradients that are multiplied by the loss scale, "
+            "so its result is wrong if it clips them or adds to them."
+        )
+        fix = "Nothing, if it is linear in them. Otherwise do that to the final gradients, or use no loss scale."
+        yield Finding.at(source, "loss-scale", message, fix, "warning")
+
+
+def _own_gradient_lines(built: Built) -> set[Source]:
+    """The script's lines, as in a `tf.custom_gradient`, that work on a gradient in the middle of a backward pass."""
+    lines = set()
+    for one in built.backward_passes:
+        scaled = set(ops_of(one.seeds))
+        request = made_at(one.seeds[0].op)
+        for op in in_order(ancestors(ops_of(one.results), control=False)):
+            if any(tensor.op in scaled for tensor in op.inputs):
+                scaled.add(op)
+                lines |= {made_at(op)} - {request}
+    return lines
 
 
 def _gives_numbers(op: Any) -> bool:
@@ -95,6 +124,8 @@ def of_training(
         fix = "Use tf.compat.v1.summary instead."
         yield Finding.at(_defined_at(model_fn), "train-metrics", message, fix, "warning")
     trained = {variable for one in built.backward_passes for variable, _ in one.by_variable}
+    # These may be trained inside a tf.function, or be a Keras optimizer's own.
+    trained |= {variable for op in built.step if not only_reads(op) for variable in resources_of(op)}
     for variable in v1.trainable_variables():
         if variable.op not in trained:
             message = f"No gradient reaches {variable.op.name}."

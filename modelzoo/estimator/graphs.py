@@ -78,12 +78,17 @@ def was_made_in(op: Any, *folders: str) -> bool:
     return any(folder in frame.filename for frame in frames_of(op) for folder in folders)
 
 
-def source_of(op: Any) -> Source:
-    """A gradient's op takes the place of the op that it differentiates."""
-    op = tf_internals.differentiated_op(op)
+def made_at(op: Any) -> Source:
+    """The last line of the user's code that led to the op."""
     frames = [frame for frame in frames_of(op) if not any(part in frame.filename for part in _LIBRARIES)]
+    return Source("", frames[-1].filename, frames[-1].lineno) if frames else Source()
+
+
+def source_of(op: Any) -> Source:
+    """The op's layer and line. A gradient's op takes the place of the op that it differentiates."""
+    op = tf_internals.differentiated_op(op)
     scopes = [scope for scope in op.name.split("/")[:-1] if not scope.startswith(_GRADIENT_SCOPES)]
     module = scopes[0] if scopes else ""
     if was_made_in(op, "/keras/src/layers/"):
         module = op.graph.asked_names.get(module, module)
-    return Source(module, frames[-1].filename, frames[-1].lineno) if frames else Source(module)
+    return made_at(op)._replace(module=module)

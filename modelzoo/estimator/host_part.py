@@ -43,7 +43,7 @@ class HostPart:
     def _stand_in(self, tensor: Any) -> Any:
         if tensor.op in self._copies:
             return self._copies[tensor.op].outputs[tensor.value_index]
-        if tensor.dtype in (tf.resource, tf.variant):
+        if tensor.dtype in (tf.resource, tf.variant) or tensor.op.type == "VariableV2":
             return origin(tensor)
         if tensor.ref() not in self._placeholders:
             self._placeholders[tensor.ref()] = v1.placeholder(tensor.dtype, tensor.shape)

@@ -4,17 +4,53 @@ Keras is written for eager mode. It assigns to dropout's seed, BatchNorm's stati
 optimizers, the weights, and expects each assignment to run where it stands. In a graph nothing would run them.
 """
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
+from modelzoo.errors import InputError
 from modelzoo.estimator import tf_internals
-from modelzoo.estimator.framework import v1
+from modelzoo.estimator.framework import tf, v1
 from modelzoo.estimator.graphs import ancestors, frames_of, in_order, only_reads, resources_of, was_made_in
 
 METRICS = "/keras/src/metrics/"
 OPTIMIZERS = "/keras/src/optimizers/"
 _SPARSE_ARITHMETIC = "/keras/src/backend/tensorflow/sparse.py"
 _ASSIGNING = ("/keras/src/layers/", "/keras/src/random/", METRICS, OPTIMIZERS)
+
+
+@contextmanager
+def optimizers_as_in_a_function() -> Iterator[None]:
+    """Give Keras's optimizers the two rules of a `tf.function` that a plain graph lacks.
+
+    There an arm of a conditional runs all its assignments, and `==` compares a tensor's value and not its identity.
+    Without them, an optimizer that accumulates gradients or scales the loss would never change a weight.
+    """
+    plain = tf.Tensor.__eq__
+
+    def equal(tensor: Any, other: Any) -> Any:
+        in_optimizer = OPTIMIZERS in sys._getframe(1).f_code.co_filename
+        return tf.equal(tensor, other) if in_optimizer and isinstance(other, int) else plain(tensor, other)
+
+    with tf_internals.whole_arms(OPTIMIZERS), mock.patch.object(tf.Tensor, "__eq__", equal):
+        yield
+
+
+@contextmanager
+def refusing_a_frozen_scale() -> Iterator[None]:
+    """Until it is built, Keras's `LossScaleOptimizer` scales by a constant, which the graph would keep for ever."""
+    kind = tf.keras.optimizers.LossScaleOptimizer
+    plain = kind.scale_loss
+
+    def scale_loss(optimizer: Any, loss: Any) -> Any:
+        if not optimizer.built:
+            raise InputError("A LossScaleOptimizer needs its scale first: call its build(weights) before scale_loss.")
+        return plain(optimizer, loss)
+
+    with mock.patch.object(kind, "scale_loss", scale_loss):
+        yield
 
 
 def loose_writes() -> list[Any]:

@@ -67,7 +67,9 @@ class _Lowering:
 
         trainable = {variable.op for variable in v1.trainable_variables()}
         for variable in variables:
-            handle = Handle(device_name(variable), translator.new_input(variable.shape, DEVICE_TYPES[variable.dtype]))
+            handle = Handle(
+                device_name(variable), translator.new_input(variable.shape.as_list(), DEVICE_TYPES[variable.dtype])
+            )
             translator.variables[variable.op] = handle
             table = graph.parameters if variable.op in trainable else graph.state
             table[handle.name] = self.value_of(handle.tensor)

@@ -5,7 +5,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -102,7 +102,8 @@ def _session(
         prepare.append(device.take_over)
     creator = _SessionCreator(prepare, scaffold, config=config.session_config, checkpoint_filename_with_path=checkpoint)
     try:
-        session = v1.train.MonitoredSession(creator, list(hooks))
+        with tf_internals.functional_control_flow() if device else nullcontext():  # hooks add ops as they begin
+            session = v1.train.MonitoredSession(creator, list(hooks))
     except (
         tf.errors.NotFoundError,
         tf.errors.InvalidArgumentError,

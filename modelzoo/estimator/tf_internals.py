@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 
-from modelzoo.estimator.framework import tf
+from modelzoo.estimator.framework import tf, v1
 
 
 def _module(name: str) -> Any:
@@ -39,7 +39,8 @@ def evaluate(op: Any, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     context = _module("eager.context")
     attributes: list[Any] = []
     for attribute in op.op_def.attr:
-        attributes += [attribute.name, op.get_attr(attribute.name)]
+        value = op.get_attr(attribute.name)
+        attributes += [attribute.name, tf.TensorShape(value) if attribute.type == "shape" else value]
     with context.eager_mode():
         tensors = [tf.constant(value, tensor.dtype) for value, tensor in zip(inputs, op.inputs, strict=True)]
         execute = _module("eager.execute").execute
@@ -82,6 +83,22 @@ def extending(graph: Any) -> Iterator[None]:
 def functional_control_flow() -> Iterator[None]:
     """Have `tf.cond` make one `If` op, even in a script that has called `disable_v2_behavior`."""
     with mock.patch.object(_module("ops.control_flow_util"), "ENABLE_CONTROL_FLOW_V2", True):
+        yield
+
+
+@contextmanager
+def whole_arms(folder: str) -> Iterator[None]:
+    """Have a `tf.cond` whose arms were written in this folder run all their assignments in order, as in a `tf.function`."""
+    module = _module("ops.cond_v2")
+    plain = module.cond_v2
+
+    def cond(pred: Any, true_fn: Any, *more: Any, **named: Any) -> Any:
+        graph = v1.get_default_graph()
+        is_meant = hasattr(true_fn, "__code__") and folder in true_fn.__code__.co_filename
+        with mock.patch.object(graph, "_add_control_dependencies", graph._add_control_dependencies or is_meant):
+            return plain(pred, true_fn, *more, **named)
+
+    with mock.patch.object(module, "cond_v2", cond):
         yield
 
 

@@ -17,7 +17,7 @@ from modelzoo.device.torch_internals import disable_dispatch_modes, quiet_fake_t
 from modelzoo.estimator import keras_state, tf_internals
 from modelzoo.estimator.dtypes import DEVICE_TYPES, as_type, to_device
 from modelzoo.estimator.framework import tf
-from modelzoo.estimator.graphs import source_of
+from modelzoo.estimator.graphs import ancestors, in_order, ops_of, source_of
 from modelzoo.estimator.ops import LOWERINGS, Unsupported, sparse_rows
 from modelzoo.estimator.ops.random import FreshSeed
 from modelzoo.estimator.ops.registry import AsGiven, MaybeStatic, Read, Static, Written
@@ -179,6 +179,8 @@ class Translator:
     def _results(self, op: Any, inputs: list[Any]) -> Sequence[Any]:
         if symbols := self._follow_symbols(op, inputs):
             return symbols
+        if any(tensor.op.type == "VariableV2" for tensor in op.inputs):
+            raise Unsupported("uses a variable that was made with use_resource=False")
         if op.type == "Const":
             return [tf.make_ndarray(op.get_attr("value"))]
         if op.type == "VarHandleOp":
@@ -301,7 +303,7 @@ class Translator:
     def _inline(self, op: Any, attribute: str, inputs: list[Any]) -> list[Any]:
         body = tf_internals.function_body(op, attribute)
         values = {argument.ref(): value for argument, value in zip(body.inputs, inputs, strict=True)}
-        for inner in body.get_operations():
+        for inner in in_order(ancestors(ops_of([body.outputs, body.control_outputs]))):  # TensorFlow prunes the rest
             if inner.type == "Placeholder":
                 continue
             try:

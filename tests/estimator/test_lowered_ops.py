@@ -143,6 +143,16 @@ def branches(x):
         return tf.cond(x[0, 0] > 0, lambda: x * count.read_value(), lambda: tf.function(tf.sin)(x))
 
 
+def assigns_unasked(x):
+    count = v1.get_variable("count", initializer=0.0)
+
+    def arm():
+        count.assign_add(1.0)  # nothing waits for this, so it does not run
+        return tf.sin(x)
+
+    return tf.cond(x[0, 0] > 0, arm, lambda: x)
+
+
 TF1 = v1.train
 OPTIMIZERS = {
     "GradientDescent": lambda: TF1.GradientDescentOptimizer(0.1),
@@ -205,7 +215,7 @@ CASES = [
     case("SoftmaxCrossEntropyWithLogits", tf.nn.softmax_cross_entropy_with_logits, POSITIVE, X),
     case("SparseSoftmaxCrossEntropyWithLogits", tf.nn.sparse_softmax_cross_entropy_with_logits, LABELS, X),
     exact("Identity IdentityN PreventGradient Snapshot StopGradient", lambda x: [tf.identity(x), tf.identity_n([x, -x]), raw.PreventGradient(input=x), raw.Snapshot(input=x), tf.stop_gradient(x)], X),
-    exact("PlaceholderWithDefault", lambda x: v1.placeholder_with_default(x, None), X),
+    exact("PlaceholderWithDefault", lambda x: v1.placeholder_with_default(x, None) * v1.placeholder_with_default(2.0, []), X),
     case("Reshape ExpandDims Squeeze Transpose", lambda x: [tf.reshape(tf.transpose(x, [2, 0, 1]), [-1, 2]), tf.squeeze(tf.expand_dims(x, -1)), tf.squeeze(x[None, :1], 1)], CUBE),
     case("BroadcastTo Fill Tile", lambda x: [tf.broadcast_to(x, [2, 4, 6]), tf.fill([2, 3], x[0, 0]), tf.tile(x, [2, 3]), tf.tile(x[:1], [3, 1])], X),
     exact("OnesLike ZerosLike", lambda x: [raw.OnesLike(x=x), raw.ZerosLike(x=x)], X),
@@ -238,6 +248,7 @@ CASES = [
     exact("Mul FloorMod", lambda x: x * np.uint32(2654435761) % 1000, np.uint32([1, 2, 3, 4_000_000_000])),
     exact("Sub", lambda x: tf.cast(x - 5, tf.int32), np.uint16([1, 9])),
     exact("AssignAddVariableOp AssignVariableOp", branches, np.abs(X)),
+    exact("Sin", assigns_unasked, np.abs(X)),
     exact("Sin", branches, -np.abs(X)),
 ]  # fmt: skip
 

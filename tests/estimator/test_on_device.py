@@ -1,7 +1,9 @@
 """With `use_cs` the device runs the step, and the result is TensorFlow's."""
 
 import json
+import re
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -183,17 +185,32 @@ def test_an_optimizer_with_a_schedule_and_clipping(name, capsys):
     assert "in TensorFlow" not in "".join(capsys.readouterr())
 
 
-def test_a_keras_optimizer_on_a_tape_does_what_it_does_eagerly():
+ON_A_TAPE = {
+    "weight decay": lambda: keras_optimizers.AdamW(0.1, weight_decay=0.5),
+    "accumulation": lambda: keras_optimizers.Adam(0.1, gradient_accumulation_steps=2),
+    "averaging": lambda: keras_optimizers.SGD(0.05, use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=2),
+    "its own loss scale": lambda: keras_optimizers.LossScaleOptimizer(
+        keras_optimizers.SGD(0.05), dynamic_growth_steps=2
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ON_A_TAPE)
+def test_a_keras_optimizer_on_a_tape_does_what_it_does_eagerly(name):
     x, y = DATA["image"][:8, 0, :, 0], DATA["image"][:8, 1, :1, 0]
 
     def make():
         layer = layers.Dense(1, kernel_initializer="ones")
-        return layer, keras_optimizers.AdamW(0.1, weight_decay=0.5)
+        layer.build(x.shape)
+        optimizer = ON_A_TAPE[name]()
+        optimizer.build(layer.weights)
+        return layer, optimizer
 
     def step(layer, optimizer, x, y):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.square(layer(x) - y))
-        return loss, optimizer.apply_gradients(zip(tape.gradient(loss, layer.weights), layer.weights, strict=True))
+            scaled = optimizer.scale_loss(loss)
+        return loss, optimizer.apply_gradients(zip(tape.gradient(scaled, layer.weights), layer.weights, strict=True))
 
     def model_fn(features, labels, mode):
         loss, train_op = step(*make(), features, labels)
@@ -204,6 +221,11 @@ def test_a_keras_optimizer_on_a_tape_does_what_it_does_eagerly():
     for use_cs in (False, True):
         estimator(model_fn, str(use_cs), use_cs).train(lambda: tf.data.Dataset.from_tensors((x, y)).repeat(), steps=6)
         assert losses(str(use_cs)) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_keras_loss_scale_that_would_be_frozen_is_refused():
+    with pytest.raises(InputError, match=r"call its build\(weights\) before scale_loss"):
+        estimator(classifier(mlp, lambda loss: ON_A_TAPE["its own loss scale"]().scale_loss(loss)), "out").train(rows)
 
 
 def test_a_gradient_penalty_is_not_scaled_twice():
@@ -247,6 +269,31 @@ def shortened(features, training):
 def test_a_model_whose_shapes_depend_on_the_data_still_trains(capsys):
     assert_trains_as_tensorflow(classifier(shortened), steps=4)
     assert "StridedSlice gives a shape that depends on the data" in "".join(capsys.readouterr())
+
+
+def test_a_reference_variable_trains_in_tensorflow(capsys):
+    def biased(features, training):
+        return mlp(features, training) + v1.Variable(tf.zeros(3), use_resource=False)
+
+    assert_trains_as_tensorflow(classifier(biased), steps=4)
+    assert "use_resource=False" in "".join(capsys.readouterr())
+
+
+def test_a_script_that_turns_version_2_off():
+    def model_fn(features, labels, mode):
+        width = features["image"].shape[-1].value
+        logits = tf.reduce_mean(features["image"], [1, 2]) @ v1.get_variable("weight", [width, 3])
+        loss = v1.losses.sparse_softmax_cross_entropy(labels, logits * v1.placeholder_with_default(2.0, []))
+        accuracy = {"accuracy": v1.metrics.accuracy(labels, tf.argmax(logits, 1))} if mode == ModeKeys.EVAL else {}
+        return EstimatorSpec(mode, loss=loss, train_op=OPTIMIZERS["Adam"](loss), eval_metric_ops=accuracy)
+
+    switches = ["v2_tensorshape", "control_flow_v2", "resource_variables", "tensor_equality"]
+    with ExitStack() as stack:  # those of `disable_v2_behavior` that can be turned back
+        for switch in switches:
+            getattr(v1, f"disable_{switch}")()
+            stack.callback(getattr(v1, f"enable_{switch}"))
+        ours, theirs = assert_trains_as_tensorflow(model_fn, steps=6)
+        assert ours.evaluate(rows, use_cs=True) == pytest.approx(theirs.evaluate(rows), abs=1e-4)
 
 
 class Meddler(v1.train.SessionRunHook):
@@ -398,13 +445,43 @@ def in_turn(loss):
         return adam(tf.nn.l2_loss(v1.trainable_variables()[0].read_value()))
 
 
-@pytest.mark.parametrize("model_fn", [classifier(shortened), classifier(mlp, in_turn)], ids=["on the host", "in turn"])
+def in_a_function(features, labels, mode):
+    weight = v1.get_variable("weight", [2])
+
+    @tf.function
+    def differentiate(image):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(image * weight - 1))
+        return loss, tape.gradient(loss, weight)
+
+    loss, gradient = differentiate(features["image"])
+    step = v1.train.GradientDescentOptimizer(0.1).apply_gradients([(gradient, weight)], v1.train.get_global_step())
+    return EstimatorSpec(mode, loss=loss, train_op=step)
+
+
+@pytest.mark.parametrize(
+    "model_fn",
+    [classifier(shortened), classifier(mlp, in_turn), in_a_function],
+    ids=["on the host", "in turn", "in a function"],
+)
 def test_a_loss_scale_that_cannot_reach_a_gradient_is_warned_of(model_fn, capsys):
     assert_trains_as_tensorflow(model_fn, steps=3)
-    assert "loss scale does not reach" not in "".join(capsys.readouterr())
+    assert not re.search("loss scale does not reach|No gradient reaches", "".join(capsys.readouterr()))
     estimator(model_fn, "scaled", use_cbfloat16=True, loss_scaling_factor=256).train(rows, steps=3)
     assert losses("scaled") == pytest.approx(losses("theirs"), rel=0.01)
     assert "loss scale does not reach" in "".join(capsys.readouterr())
+
+
+def test_a_gradient_function_that_sees_the_loss_scale_is_warned_of(capsys):
+    @tf.custom_gradient
+    def clipping(x):
+        return tf.identity(x), lambda gradient: tf.clip_by_value(gradient, -1, 1)
+
+    options = {"use_cbfloat16": True, "loss_scaling_factor": 256}
+    estimator(classifier(cnn), "plain", **options).train(rows, steps=1)
+    assert "gradient function" not in "".join(capsys.readouterr())
+    estimator(classifier(lambda *inputs: clipping(mlp(*inputs))), "own", **options).train(rows, steps=1)
+    assert re.search(r"This gradient function is given.*test_on_device.py:\d+", "".join(capsys.readouterr()))
 
 
 def test_an_overflow_does_not_fail_a_summary_or_a_check_of_the_gradients():

@@ -29,6 +29,7 @@ CODES = {
     "finite-dataset": "TensorFlow: the training set does not repeat.",
     "train-metrics": "TensorFlow: the Metrics API or a user's hook is used in training.",
     "on-host": "TensorFlow: an op cannot run on the device, so it and what follows from it run in TensorFlow.",
+    "loss-scale": "TensorFlow: the loss scale misses a gradient, or the script's own gradient function sees it.",
 }
 
 
