@@ -41,6 +41,7 @@ class _Request(NamedTuple):
 
     stages: Stages
     fetched_first: list[Any]
+    fetch_first: Callable[..., Any]  # quicker than a session's `run`, but it takes no feeds
     prepared: Callable[[tuple[tuple[int, ...], ...]], "_Prepared"]  # for the shapes of those
 
 
@@ -70,12 +71,12 @@ class DeviceSession:
 
     def take_over(self, session: Any) -> None:
         """Call this once the session's variables have been restored or initialised."""
-        self._run = session.run
+        self._run, self._make_callable = session.run, session.make_callable
         with tf_internals.extending(self._graph):
             self.variables = SharedVariables(self.device, self._run)
             self._counter = device_name(v1.train.get_global_step())
         self._in_pipeline = self.variables.access_of(ancestors([self.built.iterator.initializer])).used
-        self._draw = torch.tensor([int(self.variables.holder.get_buffer(self._counter)), secrets.randbits(63)])
+        self._draw = np.array([int(self.variables.holder.get_buffer(self._counter)), secrets.randbits(63)])
         self._requests.clear()
         session.run = self.run
         session.make_callable = lambda fetches, feed_list=(): (
@@ -97,7 +98,10 @@ class DeviceSession:
             self._requests[key] = self._request(targets, fed)
         request = self._requests[key]
         self.variables.copy_to_tensorflow(self._in_pipeline)
-        arrays, _ = run((request.fetched_first, request.stages.first), options=_on_this_thread(options))
+        if feed_dict:
+            arrays, _ = run((request.fetched_first, request.stages.first))
+        else:
+            arrays, _ = request.fetch_first(_on_this_thread(options), run_metadata)
         given = {tensor.ref(): array for tensor, array in zip(request.fetched_first, arrays, strict=True)}
         value_of = self._step(request.prepared(tuple(map(np.shape, arrays))), given, targets)
         return nest([value_of(target) if isinstance(target, tf.Tensor) else None for target in targets])
@@ -134,7 +138,8 @@ class DeviceSession:
                 self.variables.holder.register_buffer(name, constant)
             return _Prepared(step, host_part, self.variables.access_of(step.host_ops))
 
-        return _Request(stages, fetched_first, prepared)
+        fetch_first = self._make_callable((fetched_first, stages.first), accept_options=True)
+        return _Request(stages, fetched_first, fetch_first, prepared)
 
     def _count_lowering(self) -> None:
         self._lowerings += 1
@@ -183,11 +188,15 @@ class DeviceSession:
         return value_of
 
     def _on_device(self, step: LoweredStep, given: dict[Any, Any]) -> list[Tensor]:
-        inputs = [self._draw, *(to_device(given[tensor.ref()], tensor.dtype) for tensor in step.inputs)]
+        inputs = [
+            torch.from_numpy(self._draw),
+            *(to_device(given[tensor.ref()], tensor.dtype) for tensor in step.inputs),
+        ]
         scale = self.loss_scale.value if self.loss_scale and step.graph.loss_scale is not None else None
         self.variables.outdated |= step.written
         try:
-            outputs = self.device.execute(step.graph, inputs, scale)
+            with torch.inference_mode():  # which spares each op autograd's bookkeeping
+                outputs = self.device.execute(step.graph, inputs, scale)
         except (IndexError, RuntimeError) as error:
             fix = (
                 "Lower the batch size"

@@ -31,6 +31,7 @@ KNOWN_OPS = {*LOWERINGS, *BRANCHES, *_CALLS, *_ABOUT_SHAPES, *_OTHERS}
 _LARGEST_FOLDED = 1 << 16  # elements; a larger tensor of constants is better made on the device than stored
 _INDEXING_WORDS = ("Gather", "Scatter", "Sparse", "Segment", "Slice")  # in the names of the ops that take indices
 _DIVISIONS = ("Div", "RealDiv", "FloorDiv", "FloorMod")
+_NEUTRAL_OPERANDS = {"AddV2": 0, "Mul": 1}
 _BLIND_TO_SIGN = ("Identity", "StatelessRandomNormalV2", "StatelessRandomUniformV2")
 
 
@@ -200,6 +201,8 @@ class Translator:
                 return tf_internals.evaluate(op, inputs)
             except tf.errors.OpError as error:
                 raise Unsupported(f"fails on its constant inputs ({error.message:.200})") from error
+        if _changes_nothing(op, inputs):
+            return inputs[:1]
         if op.type not in LOWERINGS:
             raise Unsupported("has no kernel on the device")
         if self._arms and _may_fail(op):
@@ -337,6 +340,13 @@ class Translator:
         finally:
             self._arms.pop()
         return [self.tensor(result, output.dtype) for result, output in zip(results, op.outputs, strict=True)]
+
+
+def _changes_nothing(op: Any, inputs: list[Any]) -> bool:
+    """Such as the `* 1 + 0` that gives each uniform draw its range."""
+    if op.type not in _NEUTRAL_OPERANDS or not isinstance(inputs[0], Tensor):
+        return False
+    return isinstance(inputs[1], np.ndarray) and inputs[1].shape == () and inputs[1] == _NEUTRAL_OPERANDS[op.type]
 
 
 def _may_fail(op: Any) -> bool:

@@ -4,8 +4,12 @@ Activation checkpointing saves and rewinds torch's generator; left out of the gr
 gradients. The seeded ops leave that generator alone: their draws follow from a tensor of integers.
 """
 
+import hashlib
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.random.bit_generator import ISeedSequence
 from torch import Tensor
 
 from modelzoo.device.kernels.registry import kernel
@@ -24,8 +28,18 @@ def set_random_state(state: Tensor) -> Tensor:
     return state.new_empty(0)
 
 
+class _HashedSeed(ISeedSequence):
+    """NumPy's own `SeedSequence` takes longer to make than a small layer's dropout does to draw."""
+
+    def __init__(self, seed: Tensor) -> None:
+        self._hash = hashlib.shake_128(str(seed.tolist()).encode())
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> np.ndarray:
+        return np.frombuffer(self._hash.digest(n_words * np.dtype(dtype).itemsize), dtype)
+
+
 def _generator(seed: Tensor) -> np.random.Generator:
-    return np.random.Generator(np.random.SFC64(seed.cpu().numpy().astype(np.uint64)))
+    return np.random.Generator(np.random.SFC64(_HashedSeed(seed)))  # type: ignore[arg-type]
 
 
 @kernel(lambda seed, size: seed.new_empty(size, dtype=torch.float32))

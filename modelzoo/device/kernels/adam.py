@@ -1,12 +1,18 @@
 """Adam's update of one weight in a single pass, for a graph that applies its own gradients."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from modelzoo.device.kernels.registry import kernel
 from modelzoo.device.torch_internals import fused_adam
 
-_LATE_STEP = 1e30  # torch corrects the bias by 1 - beta ** step, which is then 1
+
+@functools.cache
+def _late_step(device: torch.device) -> Tensor:
+    """torch corrects the bias by 1 - beta ** step, which is then 1."""
+    return torch.full((), 1e30, dtype=torch.float32, device=device)
 
 
 @kernel(lambda *arguments: None, writes=("weight", "mean", "mean_square"))
@@ -24,9 +30,9 @@ def adam_update_(
     tensors = weight, mean, mean_square, grad.contiguous()
     # The fused kernel checks nothing, and walks through the memory of all four alike.
     is_alike = all(one.is_contiguous() and (one.shape, one.dtype) == (weight.shape, weight.dtype) for one in tensors)
-    if is_alike and max(beta1.item(), beta2.item()) < 1:
-        step = torch.full((), _LATE_STEP, device=weight.device)
-        fused_adam(*tensors, step, step_size.item(), beta1.item(), beta2.item(), epsilon.item())
+    betas = beta1.item(), beta2.item()
+    if is_alike and max(betas) < 1:
+        fused_adam(*tensors, _late_step(weight.device), step_size.item(), *betas, epsilon.item())
     else:
         plain_adam_update_(weight, mean, mean_square, grad, step_size, beta1, beta2, epsilon)
 

@@ -138,40 +138,39 @@ def bias_gradient(grad: Tensor, *, data_format: str) -> Tensor:
     return grad.sum([axis for axis in range(grad.dim()) if axis != channels])
 
 
-def _reduction(reduce: Callable[[Tensor, list[int]], Tensor]) -> Callable[..., Tensor]:
-    """`reduce` keeps the axes that it is given, which are never none: to torch, that would mean all."""
+def _reduction(reduce: Callable[[Tensor, list[int], bool], Tensor]) -> Callable[..., Tensor]:
+    """`reduce` is never given an empty list of axes: to torch, that would mean all."""
 
     def lowering(x: Tensor, axis: Static, *, keep_dims: bool) -> Tensor:
         listed = axis if isinstance(axis, list) else [axis]
         axes = sorted({one % x.dim() for one in listed})
         if not axes:
             return x
-        reduced = reduce(x, axes)
-        return reduced if keep_dims else reduced.squeeze(axes)
+        return reduce(x, axes, keep_dims)
 
     return lowering
 
 
-def _mean(x: Tensor, axes: list[int]) -> Tensor:
+def _mean(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
     if x.is_floating_point():
-        return x.mean(axes, keepdim=True)
-    return x.sum(axes, keepdim=True).div(math.prod(x.shape[axis] for axis in axes), rounding_mode="trunc")
+        return x.mean(axes, keepdim)
+    return x.sum(axes, keepdim).div(math.prod(x.shape[axis] for axis in axes), rounding_mode="trunc")
 
 
-def _product(x: Tensor, axes: list[int]) -> Tensor:
-    for axis in axes:
-        x = x.prod(axis, keepdim=True)
+def _product(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
+    for axis in reversed(axes):
+        x = x.prod(axis, keepdim)
     return x
 
 
 LOWERINGS.update(
-    All=_reduction(lambda x, axes: x.all(axes, keepdim=True)),
-    Any=_reduction(lambda x, axes: x.any(axes, keepdim=True)),
-    Max=_reduction(lambda x, axes: x.amax(axes, keepdim=True)),
+    All=_reduction(torch.all),
+    Any=_reduction(torch.any),
+    Max=_reduction(torch.amax),
     Mean=_reduction(_mean),
-    Min=_reduction(lambda x, axes: x.amin(axes, keepdim=True)),
+    Min=_reduction(torch.amin),
     Prod=_reduction(_product),
-    Sum=_reduction(lambda x, axes: x.sum(axes, keepdim=True)),
+    Sum=_reduction(torch.sum),
 )
 
 

@@ -1,5 +1,6 @@
 """The emulated system at work: it runs graphs on weights in a store, and applies the optimizer beside that store."""
 
+import cmath
 import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -113,7 +114,7 @@ class LocalEngine:
 
         release = self.store.release if self.store.on_disk else None
         outputs, rebound = executor.run(feed.inputs, tensors, feed.loss_scale, on_gradient, rounding, release)
-        if rounding is None and outputs and outputs[0].numel() == 1 and not outputs[0].isfinite():
+        if rounding is None and outputs and outputs[0].numel() == 1 and not cmath.isfinite(outputs[0].item()):
             # Watching every op would slow float32 down, so only a step that has failed is run again to find the cause.
             tensors |= {name: tensors[name].clone() for name in executor.graph.state}
             torch.set_rng_state(random_state)
