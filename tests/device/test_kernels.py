@@ -149,6 +149,15 @@ def test_fast_products_leave_the_rest_to_torch(onednn):
     assert not onednn.called
 
 
+def test_fast_products_stay_off_on_another_cpu_even_once_installed(onednn):
+    a = torch.randn(8, 8)
+    with kernels.fast_products():
+        a @ a
+    with mock.patch.object(products, "suits_this_cpu", lambda: False), kernels.fast_products():
+        a @ a
+    assert onednn.call_count == 1
+
+
 @pytest.mark.parametrize("device", ["CPU", "CSX"])
 @kernels.fast_products()
 def test_a_run_on_fast_products_agrees_and_resumes_exactly(onednn, device):

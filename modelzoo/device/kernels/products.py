@@ -37,8 +37,10 @@ def fast_products() -> Iterator[None]:
 
     Outside this block, and with `torch.backends.mkldnn.enabled` off, they pass every call on to torch's own kernels.
     """
-    if suits_this_cpu():
-        _install()
+    if not suits_this_cpu():
+        yield
+        return
+    _install()
     _users.append(None)
     try:
         yield
