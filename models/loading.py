@@ -1,7 +1,6 @@
 """Opening weights of any format as a model."""
 
 import inspect
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +21,8 @@ from modelzoo.common.params.load import Source, as_params
 from modelzoo.common.params.view import plain
 from modelzoo.common.trainer.starting import start_at
 from modelzoo.errors import InputError
-from modelzoo.models.catalog import CATALOG, model_folder
+from modelzoo.models.catalog import model_folder
+from modelzoo.models.recognition import model_name
 
 
 @dataclass
@@ -37,52 +37,6 @@ class Opened:
 def open_source(source: str) -> Checkpoint | Foreign:
     found = start_at(source, set()).source
     return found if isinstance(found, Checkpoint) else open_foreign(source)
-
-
-def model_name(source: Checkpoint | Foreign, section: Mapping[str, Any]) -> str:
-    """The reference model that these weights belong to. `section` is their `model` section."""
-    if isinstance(source, Checkpoint):
-        code = source.state("run", "code") or ""
-        if not code.startswith("modelzoo.models."):
-            raise InputError(f"{source.path} was made by your own code. Name it: model_fn= in Python, or --model DIR.")
-        return code.removeprefix("modelzoo.models.").removesuffix(".model").replace(".", "/")
-    return _hugging_face_name(source) if source.kind == "hugging_face" else _vendor_name(source, section)
-
-
-def _hugging_face_name(source: Foreign) -> str:
-    model_type = source.config.get("model_type")
-    conversions = {
-        name: model_folder(name).module("model").build_model.conversion
-        for name, entry in CATALOG.items()
-        if entry.hugging_face
-    }
-    takers = [name for name, conversion in conversions.items() if conversion.for_model_type(model_type)]
-    if not takers:
-        types = (one.model_type for conversion in conversions.values() for one in (conversion, *conversion.relatives))
-        supported = ", ".join(dict.fromkeys(types))
-        raise InputError(f"{source.path} is a {model_type} model. Of Hugging Face's, {supported} are supported.")
-    # Older configs do not name the class. A conversion with several tasks tells it from the weights.
-    saved_class = StoredModel.of(source, conversions[takers[0]]).settings.get("saved_class", source.architecture)
-    for name in takers:
-        if not saved_class or re.fullmatch(CATALOG[name].hugging_face or "", saved_class):
-            return name
-    raise InputError(
-        f"{source.path} is a {source.architecture}, which is unsupported. To start a run from the weights that it shares "
-        f"with {takers[0]}, pass it as --checkpoint_path with --disable_strict_checkpoint_loading."
-    )
-
-
-def _vendor_name(source: Foreign, section: Mapping[str, Any]) -> str:
-    if section.get("name") in CATALOG:
-        return section["name"]
-    weights = " ".join(source.shapes)
-    signs = {name: entry.vendor for name, entry in CATALOG.items() if entry.vendor}
-    keys = {name: key for name, (part, key) in signs.items() if part in weights and (not key or key in section)}
-    if not keys:
-        raise InputError(
-            f"{source.path} is none of the reference models. Name its code: model_fn= in Python, or --model DIR."
-        )
-    return max(keys, key=lambda name: bool(keys[name]))
 
 
 class _SkipDraws(TorchFunctionMode):
