@@ -4,6 +4,7 @@ from modelzoo.common.pytorch.layers.activations import get_activation
 from modelzoo.common.pytorch.layers.attention import MultiheadAttention
 from modelzoo.common.pytorch.layers.blocks import TransformerDecoderLayer, TransformerEncoderLayer
 from modelzoo.common.pytorch.layers.cache import KVCache
+from modelzoo.common.pytorch.layers.decoder_parts import MLP, Attention
 from modelzoo.common.pytorch.layers.dropout import Dropout
 from modelzoo.common.pytorch.layers.embedding import EmbeddingLayer
 from modelzoo.common.pytorch.layers.feed_forward import FeedForwardNetwork
@@ -14,26 +15,42 @@ from modelzoo.common.pytorch.layers.positions import (
     RelativePositionEmbeddingLayer,
     RotaryPositionEmbeddingHelper,
 )
+from modelzoo.common.pytorch.layers.rotary import (
+    LinearScaling,
+    Llama3Scaling,
+    LongRopeScaling,
+    Rotary,
+    Rotation,
+    YarnScaling,
+)
 from modelzoo.common.pytorch.layers.stacks import Transformer, TransformerDecoder, TransformerEncoder
 from modelzoo.device.kernels import linear_cross_entropy
 
 __all__ = [
+    "MLP",
     "AlibiPositionEmbeddingLayer",
+    "Attention",
     "BiaslessLayerNorm",
     "Dropout",
     "EmbeddingLayer",
     "FeedForwardNetwork",
     "Initializer",
     "KVCache",
+    "LinearScaling",
+    "Llama3Scaling",
+    "LongRopeScaling",
     "MultiheadAttention",
     "RMSNorm",
     "RelativePositionEmbeddingLayer",
+    "Rotary",
     "RotaryPositionEmbeddingHelper",
+    "Rotation",
     "Transformer",
     "TransformerDecoder",
     "TransformerDecoderLayer",
     "TransformerEncoder",
     "TransformerEncoderLayer",
+    "YarnScaling",
     "create_initializer",
     "create_norm",
     "get_activation",

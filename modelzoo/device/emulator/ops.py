@@ -16,7 +16,9 @@ class Row(NamedTuple):
 TABLE = {
     "matmul": Row("Matrix products", "addmm bmm dot mm mv", "addmv baddbmm linear_cross_entropy_step"),
     "convolution": Row("Convolutions", "convolution convolution_backward", ""),
-    "attention": Row("Attention", "attention_backward attention_forward", ""),
+    "attention": Row(
+        "Attention", "attention_backward attention_forward causal_attention_backward causal_attention_forward", ""
+    ),
     "embedding": Row("Table look-ups", "embedding embedding_dense_backward", ""),
     "norm": Row(
         "Normalisation",
@@ -81,7 +83,8 @@ TABLE = {
 }  # fmt: skip
 
 OUR_KERNELS = (
-    "adam_update attention_backward attention_forward dropout_backward dropout_forward gelu_tanh_backward "
+    "adam_update attention_backward attention_forward causal_attention_backward causal_attention_forward "
+    "dropout_backward dropout_forward gelu_tanh_backward "
     "gelu_tanh_forward get_random_state linear_cross_entropy_step seeded_normal seeded_uniform set_random_state"
 )
 MATMUL_KINDS = ("matmul", "convolution", "attention")

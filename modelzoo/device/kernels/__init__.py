@@ -2,6 +2,7 @@
 
 from modelzoo.device.kernels.adam import adam_update_, plain_adam_update_
 from modelzoo.device.kernels.attention import attention, plain_attention
+from modelzoo.device.kernels.causal_attention import causal_attention, plain_causal_attention
 from modelzoo.device.kernels.cross_entropy import linear_cross_entropy, plain_linear_cross_entropy
 from modelzoo.device.kernels.dropout import dropout
 from modelzoo.device.kernels.gelu import gelu_tanh
@@ -11,6 +12,7 @@ from modelzoo.device.kernels.products import fast_products
 __all__ = [
     "adam_update_",
     "attention",
+    "causal_attention",
     "dropout",
     "fast_products",
     "gelu_tanh",
@@ -18,5 +20,6 @@ __all__ = [
     "linear_cross_entropy",
     "plain_adam_update_",
     "plain_attention",
+    "plain_causal_attention",
     "plain_linear_cross_entropy",
 ]

@@ -51,7 +51,7 @@ def causal_mask(queries: int, keys: int, like: Tensor, offset: int = 0) -> Tenso
     return like.new_full((queries, keys), -math.inf).triu(1 + offset)
 
 
-def _heads_inside(like: Tensor, width: int | None = None) -> Tensor:
+def heads_inside(like: Tensor, width: int | None = None) -> Tensor:
     """An empty tensor stored as [batch, length, heads, width], so that merging the heads copies nothing."""
     batch, heads, length, own_width = like.shape
     return like.new_empty(batch, length, heads, width or own_width).transpose(1, 2)
@@ -61,7 +61,7 @@ def _laid_out(x: Tensor) -> Tensor:
     return x.transpose(1, 2).contiguous().transpose(1, 2)
 
 
-def _flash_fits(q: Tensor, v: Tensor, dropout_p: float, mask_grad: bool) -> bool:
+def flash_fits(q: Tensor, v: Tensor, dropout_p: float, mask_grad: bool) -> bool:
     plain = dropout_p == 0 and not mask_grad and not is_rounding()
     return q.is_cpu and plain and q.shape[-1] == v.shape[-1] and v.numel() > 0
 
@@ -94,7 +94,7 @@ def _weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: flo
 
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     sums = q.new_empty(q.shape[:3], dtype=torch.promote_types(q.dtype, torch.float32))
-    return _heads_inside(q, v.shape[-1]), sums, q.new_empty((), dtype=torch.int64)
+    return heads_inside(q, v.shape[-1]), sums, q.new_empty((), dtype=torch.int64)
 
 
 @kernel(_forward_shapes)
@@ -103,7 +103,7 @@ def attention_forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the output, and for the backward pass the flash kernel's row sums and the dropout seed."""
     seed = draw_seed() if dropout_p else torch.zeros((), dtype=torch.int64)
-    if _flash_fits(q, v, dropout_p, mask_grad):
+    if flash_fits(q, v, dropout_p, mask_grad):
         out, sums = cpu_flash_attention(*_dense_rows(q, k, v), 0.0, causal, attn_mask=mask, scale=scale)
         return _laid_out(out), sums, seed
     out, sums, _ = _forward_shapes(q, k, v)
@@ -119,7 +119,7 @@ def _backward_shapes(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     mask_shape = mask.shape if mask is not None and rest[-1] else (0,)
-    return _heads_inside(q), _heads_inside(k), _heads_inside(v), q.new_zeros(mask_shape)
+    return heads_inside(q), heads_inside(k), heads_inside(v), q.new_zeros(mask_shape)
 
 
 @kernel(_backward_shapes)
@@ -137,7 +137,7 @@ def attention_backward(
     scale: float,
     mask_grad: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    if _flash_fits(q, v, dropout_p, mask_grad):
+    if flash_fits(q, v, dropout_p, mask_grad):
         dq, dk, dv = cpu_flash_attention_backward(
             *_dense_rows(grad, q, k, v), out, sums, 0.0, causal, attn_mask=mask, scale=scale
         )

@@ -12,7 +12,7 @@ from modelzoo.device.emulator.graph import BYTES, Graph, Node
 def flops(graph: Graph, node: Node) -> int:
     """Those of matmuls, convolutions and attention alone, as `torch.utils.flop_counter` counts them.
 
-    Attention counts in full, causal or not.
+    Attention counts in full, causal or not, but only within its window.
     """
 
     def shape(position: int) -> tuple[int, ...]:
@@ -23,12 +23,17 @@ def flops(graph: Graph, node: Node) -> int:
             return 2 * graph.values[node.results[0]].size * shape(0)[-1]
         case "addmm" | "baddbmm" | "addmv":
             return 2 * graph.values[node.results[0]].size * shape(1)[-1]
-        case "linear_cross_entropy_step":  # the logits and both gradients
-            return 6 * shape(0)[0] * math.prod(shape(1))
+        case "linear_cross_entropy_step":  # the logits, their input's gradient, and that of the trained columns
+            rows, width = shape(0)
+            return 2 * rows * (2 * shape(1)[0] * width + graph.values[node.results[2]].size)
         case "attention_forward":
             return 2 * math.prod(shape(0)[:3]) * shape(1)[2] * (shape(0)[3] + shape(2)[3])
         case "attention_backward":
             return 4 * math.prod(shape(1)[:3]) * shape(2)[2] * (shape(1)[3] + shape(3)[3])
+        case "causal_attention_forward":
+            return 4 * math.prod(shape(0)) * _visible_keys(shape(1)[2], *node.args[4:6])
+        case "causal_attention_backward":
+            return 8 * math.prod(shape(1)) * _visible_keys(shape(2)[2], *node.args[8:10])
         case "convolution":
             positions = shape(0) if node.args[6] else graph.values[node.results[0]].shape
             return 2 * math.prod(positions) * math.prod(shape(1)[1:])
@@ -36,6 +41,10 @@ def flops(graph: Graph, node: Node) -> int:
             positions = shape(1) if node.args[7] else shape(0)
             return 2 * math.prod(positions) * math.prod(shape(2)[1:]) * sum(node.args[10][:2])
     return 0
+
+
+def _visible_keys(keys: int, window: int | None, sinks: int) -> int:
+    return keys if window is None else min(keys, window + sinks)
 
 
 @dataclass

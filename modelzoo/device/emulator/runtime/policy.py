@@ -7,7 +7,14 @@ from modelzoo.device.emulator.ops import MATMUL_KINDS, kind_of
 from modelzoo.device.emulator.program import weight_gradient_values
 
 FUSED_LOSS = "linear_cross_entropy_step"
-_OPERANDS = {"attention_forward": 3, "attention_backward": 4, FUSED_LOSS: 3}  # the leading arguments; else all
+# How many of the leading arguments are rounded, where it is not all of them.
+_OPERANDS = {
+    "attention_forward": 3,
+    "attention_backward": 4,
+    "causal_attention_forward": 3,
+    "causal_attention_backward": 4,
+    FUSED_LOSS: 3,
+}
 _EXACT = ("_to_copy", "cat", "clone", "max_pool2d_with_indices", "neg", "relu", "relu_", "stack", "threshold_backward")
 
 
@@ -65,7 +72,7 @@ def rules(graph: Graph, mixed_dtype: str | None, level: int) -> list[Rule]:
                 if value is not None and values[value].dtype == "float32" and value not in in_16_bits:
                     rule.operands.append(position)
         # Beyond its first, attention's results are only for its own backward pass.
-        for position, result in enumerate(node.outputs[: 1 if node.name == "attention_forward" else None]):
+        for position, result in enumerate(node.outputs[: 1 if node.name.endswith("attention_forward") else None]):
             if result is None or not values[result].floating or not values[result].size or kind == "fill":
                 continue
             can_round = mixed_dtype and values[result].dtype == "float32" and values[result].size > 1

@@ -14,6 +14,7 @@ from modelzoo.device import torch_internals
 from modelzoo.device.emulator.random_state import get_random_state, set_random_state
 from modelzoo.device.emulator.tracing.recorder import HOST_READ_FIX, Recorder
 from modelzoo.device.kernels.attention import FusedAttention
+from modelzoo.device.kernels.causal_attention import CausalAttention
 from modelzoo.device.torch_internals import FakeTensor, tree_map_only
 
 
@@ -28,6 +29,9 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    if enable_gqa and is_causal and q.dim() == 4 and k.shape == v.shape == (len(q), k.shape[1], *q.shape[2:]):
+        return CausalAttention.apply(q, k, v, None, None, 0, dropout_p, scale)  # which leaves the keys grouped
     if enable_gqa:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     leading = torch.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
@@ -40,7 +44,6 @@ def _attention(
         if attn_mask.dtype == torch.bool:
             attn_mask = q.new_zeros(attn_mask.shape).masked_fill(~attn_mask, -math.inf)
         attn_mask = attn_mask[(None,) * (4 - attn_mask.dim())] if len(leading) == 2 else four_axes(attn_mask)
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
     out = FusedAttention.apply(four_axes(q), four_axes(k), four_axes(v), attn_mask, dropout_p, is_causal, scale)
     return out if len(leading) == 2 else out.reshape(*leading, *out.shape[-2:])
 
