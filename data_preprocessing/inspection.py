@@ -7,9 +7,12 @@ import numpy as np
 
 from modelzoo.common.data.shards import Shards
 from modelzoo.common.data.tokenizer import Tokenizer, load_tokenizer
+from modelzoo.data_preprocessing.packed_rows import PACKED_FEATURES, is_padding
 from modelzoo.data_preprocessing.row_text import SHOWN_TOKENS, decoded, describe_row
 from modelzoo.data_preprocessing.summary import describe_counts
 from modelzoo.errors import count
+
+POSITIONS_PER_READ = 1 << 20
 
 
 def describe_shards(folder: Path, samples: int, tokenizer_name: str | None = None) -> Iterator[str]:
@@ -25,6 +28,8 @@ def describe_shards(folder: Path, samples: int, tokenizer_name: str | None = Non
         }
         settings = {key: value for key, value in manifest["settings"].items() if value}
         yield "  " + ", ".join(f"{key} {value}" for key, value in (facts | settings).items())
+    elif manifest.get("features") == PACKED_FEATURES and len(shards):
+        yield f"  packed; padding: {_share_of_padding(shards):.2%}"
     tokenizer = Tokenizer.from_assets(shards.assets) if "tokenizer.json" in shards.assets else None
     tokenizer = load_tokenizer(tokenizer_name) if tokenizer_name else tokenizer
     length = manifest.get("max_seq_length", SHOWN_TOKENS)
@@ -50,3 +55,10 @@ def describe_shards(folder: Path, samples: int, tokenizer_name: str | None = Non
     for split in ("val", "test"):
         if (folder / split).is_dir():
             yield from describe_shards(folder / split, 0)
+
+
+def _share_of_padding(shards: Shards) -> float:
+    length = shards.columns["data"][0][-1]
+    step = max(1, POSITIONS_PER_READ // length)
+    blocks = (shards.span("data", start, start + step) for start in range(0, len(shards), step))
+    return sum(int(is_padding(block).sum()) for block in blocks) / (len(shards) * length)

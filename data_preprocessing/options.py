@@ -77,7 +77,7 @@ class Options:
 
     format: str = option("corpus", "lm", "one stream of tokens, or rows of (3, L)", "corpus", "samples")
     no_pack: bool = option(False, "lm", "give each document rows of its own (implies --format samples)")
-    min_seq_length: int = option(2, ("lm", "finetune"), "drop unpacked rows with fewer tokens")
+    min_seq_length: int = option(2, ("lm", "finetune"), "drop examples, and rows of --no_pack, with fewer tokens")
     prompt_key: str = option("prompt", "finetune", "the field that holds the prompt, or several with commas between")
     completion_key: str = option("completion", "finetune", "the field that holds the completion")
     separator: str = option("", "finetune", "text to put between the two")
@@ -121,6 +121,9 @@ class Options:
     masks_hold: str = option("auto", "images", "what the values in the masks are", "auto", "colours", "ids")
     image_column: str | None = option(None, "images", "the column of images in Parquet or JSONL")
     mask_column: str | None = option(None, "images", "the column of masks in Parquet or JSONL")
+    pack_documents: bool = option(
+        False, ("lm", "finetune"), "let documents share a row without seeing each other, in rows of (5, L)"
+    )
 
     def __post_init__(self) -> None:
         if self.task not in TASKS:
@@ -141,7 +144,7 @@ class Options:
                 raise InputError(f"--{item.name} must be at least 0, not {value}.")
         if self.task in TOKENIZED:
             self.max_seq_length = self.max_seq_length or DEFAULT_LENGTHS.get(self.task, 128)
-        if self.no_pack:
+        if self.no_pack or (self.pack_documents and self.task == "lm"):
             self.format = "samples"
         if self.document_pattern:
             self.document_end = "pattern"
@@ -165,6 +168,11 @@ class Options:
             (
                 self.multi_label + self.single_label + self.regression > 1,
                 "Give only one of --multi_label, --single_label and --regression.",
+            ),
+            (self.no_pack and self.pack_documents, "Give --no_pack or --pack_documents, not both."),
+            (
+                self.pack_documents and self.task == "lm" and self.min_seq_length > 2,
+                "--pack_documents keeps every token of every document. Leave out --min_seq_length.",
             ),
             (self.mask_colours and self.masks_hold != "auto", "Give --mask_colours or --masks_hold, not both."),
             (not self.doc_stride or not self.shard_mb, "--doc_stride and --shard_mb must be above 0."),

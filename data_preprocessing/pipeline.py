@@ -35,7 +35,7 @@ from modelzoo.errors import InputError
 from modelzoo.files import locked, write_json, write_text
 
 CHUNK_CHARS, CHUNK_RECORDS = 1 << 19, 8192
-SPOOL_VERSION = 2  # raise it when a task reads or encodes differently, so that older unfinished work is not continued
+SPOOL_VERSION = 3  # raise it when a task reads or encodes differently, so that older unfinished work is not continued
 MAX_LEFT_OUT = 1000  # names in `data_params.json`
 
 _ADVICE = {

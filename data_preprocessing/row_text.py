@@ -8,8 +8,12 @@ from typing import Any
 import numpy as np
 
 from modelzoo.common.data.tokenizer import Tokenizer
+from modelzoo.data_preprocessing.packed_rows import GPT_FEATURES, PACKED_FEATURES, is_padding, pieces_of
+from modelzoo.data_preprocessing.wording import listing
+from modelzoo.errors import count
 
 SHOWN_TOKENS = 96
+SHOWN_PIECES = 3  # of a packed row
 
 
 def decoded(ids: np.ndarray, tokenizer: Tokenizer | None) -> str:
@@ -23,14 +27,30 @@ def _runs(mask: np.ndarray) -> str:
     return ", ".join(f"{len(list(run))} x {value}" for value, run in groupby(mask.tolist()))
 
 
+def _describe_gpt_row(row: np.ndarray, tokenizer: Tokenizer | None) -> Iterator[str]:
+    inputs, mask, labels = row
+    yield f"inputs: {decoded(inputs[: np.flatnonzero(mask).max(initial=0) + 1], tokenizer)}"
+    yield f"loss mask: {_runs(mask)}"
+    yield f"labels in the loss: {decoded(labels[mask > 0], tokenizer)}"
+
+
+def _describe_packed_row(row: np.ndarray, tokenizer: Tokenizer | None) -> Iterator[str]:
+    pieces = list(pieces_of(row))
+    lengths = listing(str(piece.shape[1]) for piece in pieces)
+    yield f"packed: {count(len(pieces), 'document')}; lengths: {lengths}; padding: {is_padding(row).sum()}"
+    for number, piece in enumerate(pieces[:SHOWN_PIECES], 1):
+        yield f"document {number}:"
+        yield from (f"  {line}" for line in _describe_gpt_row(piece, tokenizer))
+
+
 def describe_row(
     row: dict[str, Any], task: str | None, assets: Mapping[str, str], tokenizer: Tokenizer | None
 ) -> Iterator[str]:
-    if "data" in row and len(row) == 1 and len(row["data"]) == 3:
-        inputs, mask, labels = row["data"]
-        yield f"inputs: {decoded(inputs[: np.flatnonzero(mask).max(initial=0) + 1], tokenizer)}"
-        yield f"loss mask: {_runs(mask)}"
-        yield f"labels in the loss: {decoded(labels[mask > 0], tokenizer)}"
+    if list(row) == ["data"] and len(row["data"]) == len(GPT_FEATURES):
+        yield from _describe_gpt_row(row["data"], tokenizer)
+        return
+    if list(row) == ["data"] and len(row["data"]) == len(PACKED_FEATURES):
+        yield from _describe_packed_row(row["data"], tokenizer)
         return
     inputs, mask = (row["input_ids"], row["attention_mask"]) if "input_ids" in row else next(iter(row.values()))[:2]
     yield f"inputs: {decoded(inputs[mask > 0], tokenizer)}"

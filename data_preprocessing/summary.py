@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import starmap
 from typing import Any
 
+from modelzoo.data_preprocessing.packed_rows import PACKED_FEATURES, PADDING
 from modelzoo.data_preprocessing.wording import listing, printable
 
 
@@ -28,4 +29,7 @@ def describe_counts(manifest: dict[str, Any]) -> str:
         return f"{number:,} {what.removesuffix('s') if number == 1 and ' ' not in what else what}"
 
     kept, dropped = (", ".join(starmap(phrase, manifest[key].items())) for key in ("kept", "dropped"))
+    if manifest.get("features") == PACKED_FEATURES:
+        positions = manifest["kept"]["rows"] * manifest["max_seq_length"]
+        kept += f"; padding: {manifest['kept'].get(PADDING, 0) / positions:.2%}"
     return f"{kept}; dropped: {dropped or 'nothing'}"

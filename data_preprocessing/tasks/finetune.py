@@ -1,6 +1,5 @@
 """Prompts and completions, with the loss on the completion."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from modelzoo.console import log
+from modelzoo.data_preprocessing.packed_rows import GPT_FEATURES, PACKED_FEATURES, Tokens, write_packed
 from modelzoo.data_preprocessing.reading.fields import UNREAD, RecordFile, text_problem
 from modelzoo.data_preprocessing.reading.reader import Reader
 from modelzoo.data_preprocessing.reading.records import RECORD_KINDS, open_records
 from modelzoo.data_preprocessing.spool import Documents
-from modelzoo.data_preprocessing.tasks.base import TextTask, as_json
-from modelzoo.data_preprocessing.tasks.language import GPT_FEATURES
+from modelzoo.data_preprocessing.tasks.base import TextTask
 from modelzoo.data_preprocessing.wording import listing, quoted
 from modelzoo.data_preprocessing.writer import ShardWriter
 from modelzoo.errors import InputError
@@ -24,6 +23,7 @@ Pair = tuple[str, str]
 # The fields of instruction data, as Alpaca and Dolly name them. A record need not have an input.
 INSTRUCTION, INPUTS, OUTPUTS = "instruction", ("input", "context"), ("output", "response")
 BETWEEN_FIELDS = "\n\n"
+_SPOOLED_TOKEN = np.dtype([("id", "<i4"), ("is_counted", "?")])
 
 
 class Finetuning(TextTask):
@@ -90,14 +90,22 @@ class Finetuning(TextTask):
                 if surplus > 0:  # the start of the prompt goes first, then the end of the completion
                     counts["dropped/tokens cut from long examples"] += surplus
                     prompt = prompt[min(surplus, len(prompt) - 1) :]
-                yield as_json([prompt, completion[: self.length + 1 - len(prompt)]])
+                tokens = np.array([(i, False) for i in prompt] + [(i, True) for i in completion], _SPOOLED_TOKEN)
+                yield tokens[: self.length + 1].tobytes(), True
 
     def shape(self, documents: Documents, writer: ShardWriter) -> None:
-        for prompt, completion in map(json.loads, documents):
-            ids = prompt + completion
-            counted = self.mask(len(ids) - 1) - self.mask(len(prompt) - 1)
-            writer.add_row(data=np.stack([self.padded(ids[:-1]), counted, self.padded(ids[1:])]))
-            writer.counts.update({"tokens": len(ids), "tokens in the loss": len(completion)})
+        def read(start: int, end: int) -> Tokens:
+            tokens = np.frombuffer(documents.read(start, end), _SPOOLED_TOKEN)
+            writer.counts["tokens"] += len(tokens)
+            writer.counts["tokens in the loss"] += int(tokens["is_counted"][1:].sum())
+            return tokens["id"], tokens["is_counted"]
+
+        if self.options.pack_documents:
+            write_packed(documents.spans(), _SPOOLED_TOKEN.itemsize, read, self.length, self.tokenizer.pad_id, writer)
+            return
+        for span in documents.spans():
+            ids, is_counted = read(*span)
+            writer.add_row(data=np.stack([self.padded(ids[:-1]), self.padded(is_counted[1:], 0), self.padded(ids[1:])]))
 
     def facts(self) -> dict[str, Any]:
-        return super().facts() | {"features": GPT_FEATURES}
+        return super().facts() | {"features": PACKED_FEATURES if self.options.pack_documents else GPT_FEATURES}

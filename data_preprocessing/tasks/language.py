@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from modelzoo.data_preprocessing.fast_tokenizer import FastTokenizer
+from modelzoo.data_preprocessing.packed_rows import GPT_FEATURES, PACKED_FEATURES, Span, Tokens, write_packed
 from modelzoo.data_preprocessing.reading.documents import DOCUMENT_KINDS, Piece, read_documents
 from modelzoo.data_preprocessing.reading.reader import Reader
 from modelzoo.data_preprocessing.spool import Documents
 from modelzoo.data_preprocessing.tasks.base import TextTask
 from modelzoo.data_preprocessing.writer import ShardWriter
 from modelzoo.errors import InputError
-
-GPT_FEATURES = ["input_ids", "attention_mask", "labels"]
 
 
 class DocumentTask(TextTask):
@@ -67,11 +66,32 @@ class LanguageModelling(DocumentTask):
         if self.options.format == "corpus":
             for block in documents.stream():
                 writer.add(data=np.frombuffer(block, self.dtype))
+        elif self.options.pack_documents:
+            self._write_packed(documents, writer)
         elif self.options.no_pack:
             for span in documents.spans():
                 self._write_windows(documents.pieces(*span), writer, self.options.min_seq_length)
         else:
             self._write_windows(documents.stream(), writer, 2)
+
+    def _write_packed(self, documents: Documents, writer: ShardWriter) -> None:
+        """A document that is longer than a row is cut as `_write_windows` cuts it. Others stay whole."""
+        token_bytes = self.dtype.itemsize
+        row_bytes = self.length * token_bytes
+
+        def pieces() -> Iterator[Span]:
+            for start, end in documents.spans():
+                if end - start == token_bytes:
+                    writer.counts["dropped/documents without a token"] += 1
+                    writer.counts["tokens"] -= 1
+                for first in range(start, end - token_bytes, row_bytes):
+                    yield first, min(first + row_bytes + token_bytes, end)
+
+        def read(start: int, end: int) -> Tokens:
+            ids = np.frombuffer(documents.read(start, end), self.dtype)
+            return ids, np.ones(len(ids), bool)
+
+        write_packed(pieces(), token_bytes, read, self.length, self.tokenizer.pad_id, writer)
 
     def _write_windows(self, blocks: Iterable[bytes], writer: ShardWriter, shortest: int) -> None:
         """Windows of L + 1 tokens that share their edges, so each token after the first is a label once."""
@@ -91,7 +111,7 @@ class LanguageModelling(DocumentTask):
             writer.counts["tokens"] -= len(held) - 1
 
     def facts(self) -> dict[str, Any]:
-        return super().facts() | {"features": GPT_FEATURES}
+        return super().facts() | {"features": PACKED_FEATURES if self.options.pack_documents else GPT_FEATURES}
 
 
 class SpanCorruption(LanguageModelling):
