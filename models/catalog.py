@@ -14,12 +14,12 @@ class Entry(NamedTuple):
     about: str
     code: str | None = None  # the folder, for a configuration of another model
     hugging_face: str | None = None  # a regular expression over the names of transformers' classes
-    vendor: tuple[str, str] | None = None  # part of a weight's name, and a key that only its params have
+    vendor: tuple[str, str] | None = None  # part of a weight's name, and a regular expression for its own keys
     runs: bool = True  # or else it is only loaded and converted
 
 
 _BERTS = "(Bert|Roberta|XLMRoberta|DistilBert)"
-# Where several entries match the vendor's weights, one that names a key wins over one that leaves it empty.
+# Where several entries match the vendor's weights, the first that names a key wins.
 CATALOG = {
     "fc_mnist": Entry("a fully connected network for digits", vendor=("fc_layers", "")),
     "bert": Entry("BERT pre-training", hugging_face=f"{_BERTS}For(PreTraining|MaskedLM)", vendor=("bert_encoder", "")),
@@ -37,6 +37,18 @@ CATALOG = {
     "bert/encoder": Entry("BERT's encoder with no head", hugging_face=f"{_BERTS}Model", runs=False),
     "gpt2": Entry("GPT-2", hugging_face="GPT2(LMHead)?Model", vendor=("transformer_decoder", "")),
     "gpt3": Entry("GPT-3 and Cerebras-GPT, as configurations of gpt2", code="gpt2"),
+    "gptj": Entry(
+        "GPT-J",
+        hugging_face="GPT(J|NeoX)(ForCausalLM|Model)",
+        vendor=("transformer_decoder", "residual_dropout_rate|use_untied_layer_norm"),
+    ),
+    "gpt-neox": Entry("GPT-NeoX and Pythia, as configurations of gptj", code="gptj"),
+    "llama": Entry(
+        "Llama",
+        hugging_face="(?i:Llama|Mistral)(ForCausalLM|Model)",
+        vendor=("transformer_decoder", "attention_(module|inner_dim|sliding_window_length)|rope_theta|pos_scaling_.*"),
+    ),
+    "mistral": Entry("Mistral, as a configuration of llama", code="llama"),
     "t5": Entry(
         "T5", hugging_face="T5(ForConditionalGeneration|WithLMHeadModel|Model)", vendor=("decoder_embeddings", "")
     ),

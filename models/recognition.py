@@ -45,11 +45,18 @@ def _hugging_face_name(source: Foreign) -> str:
 
 
 def _vendor_name(source: Foreign, section: Mapping[str, Any]) -> str:
-    if section.get("name") in CATALOG:
-        return section["name"]
+    named = str(section.get("name")).lower().removesuffix("model")
+    if named in CATALOG:
+        # The vendor's Llama is its GPT-2 with other keys, so a file that sets no rotary positions means GPT-2.
+        is_gpt2 = named in ("llama", "mistral") and str(section.get("position_embedding_type")).lower() != "rotary"
+        return "gpt2" if is_gpt2 else named
     weights = " ".join(source.shapes)
     signs = {name: entry.vendor for name, entry in CATALOG.items() if entry.vendor}
-    keys = {name: key for name, (part, key) in signs.items() if part in weights and (not key or key in section)}
+    keys = {
+        name: key
+        for name, (part, key) in signs.items()
+        if part in weights and (not key or any(re.fullmatch(key, own) for own in section))
+    }
     if not keys:
         raise InputError(
             f"{source.path} is none of the reference models. Name its code: model_fn= in Python, or --model DIR."

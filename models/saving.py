@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 from tokenizers.processors import TemplateProcessing
 
@@ -17,6 +16,7 @@ from modelzoo.common.pytorch.generation_config import GENERATION_CONFIG, Generat
 from modelzoo.console import log
 from modelzoo.errors import InputError
 from modelzoo.files import write_json, write_text
+from modelzoo.models.exported_weights import MAX_SHARD_GB, their_weights, write_weights
 from modelzoo.models.loading import Opened
 
 
@@ -28,24 +28,20 @@ def write_checkpoint(opened: Opened, assets: dict[str, str], path: Path) -> None
     file.write(path, *file.collect(model.state_dict(keep_vars=True), state))
 
 
-def write_hugging_face(opened: Opened, assets: dict[str, str], folder: Path) -> None:
+def write_hugging_face(
+    opened: Opened, assets: dict[str, str], folder: Path, dtype: str = "float32", max_shard_gb: float = MAX_SHARD_GB
+) -> None:
     model = opened.model
     conversion = ModelOffer.of(model).conversion
     if conversion and conversion.exported_type:
         conversion = conversion.for_model_type(conversion.exported_type(model.config))
     if not (conversion and conversion.hugging_face and conversion.to_config):
         raise InputError(f"transformers has no counterpart of {type(model).__name__}. For our format, end DST in .mdl.")
-    tensors: dict[str, Any] = {}
-    refusal = None
-    for name, weight in model.named_parameters():  # a tied weight comes once, as transformers wants
-        try:
-            tensors |= conversion.hugging_face.theirs(name, weight.detach().clone())
-        except InputError as error:
-            refusal = refusal or error
+    tensors, refusal = their_weights(model, conversion)
     config = conversion.to_config(model, tensors)  # its refusal names the key, so it goes first
     if refusal:
         raise refusal
-    config |= {"model_type": conversion.model_type, "dtype": "float32"}
+    config |= {"model_type": conversion.model_type, "dtype": dtype}
     if "id2label" in config:  # the head may have more outputs than there are names
         config["id2label"] |= dict(zip(config["id2label"], json.loads(assets.get("labels.json", "[]")), strict=False))
         config["label2id"] = {label: index for index, label in config["id2label"].items()}
@@ -62,7 +58,7 @@ def write_hugging_face(opened: Opened, assets: dict[str, str], folder: Path) -> 
         if ModelOffer.of(model).decoding:
             config |= _write_generation_config(assets, config, partial)
         write_json(partial / "config.json", config)
-        save_file(tensors, partial / "model.safetensors", {"format": "pt"})
+        write_weights(tensors, partial, dtype, max_shard_gb)
         partial.replace(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

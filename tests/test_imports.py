@@ -8,8 +8,9 @@ import grimp
 from helpers import ROOT
 
 FOR_FORKS = {
+    "modelzoo.common.pytorch.generation",
     *(f"modelzoo.kit.{name}" for name in ("config", "convert", "data")),
-    *(f"modelzoo.common.pytorch.{name}" for name in ("generation", "heads", "layers", "metrics", "summaries")),
+    *(f"modelzoo.common.pytorch.{name}" for name in ("heads", "language_model", "layers", "metrics", "summaries")),
     "modelzoo.common.run_utils",
     "modelzoo.errors",
 }

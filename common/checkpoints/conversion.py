@@ -28,20 +28,34 @@ def _rename(name: str, source: str, target: str) -> str | None:
 
 @dataclass
 class Names:
-    """`table` maps each of our names to theirs; several of theirs are stacked into one of ours. The first match wins."""
+    """`table` maps each of our names to theirs; several of theirs are stacked into one of ours. The first match wins.
+
+    With `heads`, several of ours may also map to one of theirs, which then has one head of each of them in turn.
+    """
 
     table: Mapping[str, str | tuple[str, ...]]
     transposed: str = "$^"  # a regular expression over their names
     tidy: Mapping[str, str] = field(default_factory=dict)  # substitutions that bring their spellings to one
     ignored: str = "$^"  # their copies and constants
+    heads: str | None = None  # the key in their config.json that counts those heads
 
     def _rows(self) -> Iterator[tuple[str, tuple[str, ...]]]:
         return ((ours, (theirs,) if isinstance(theirs, str) else theirs) for ours, theirs in self.table.items())
 
-    def ours(self, name: str) -> tuple[str, int, bool] | None:
-        """Our name, the place in the stack, and whether to transpose. An unknown name is kept."""
+    def _tidied(self, name: str) -> str:
         for pattern, replacement in self.tidy.items():
             name = re.sub(pattern, replacement, name)
+        return name
+
+    def interleaved_in(self, name: str) -> list[str]:
+        """Our names for the weights that this one of theirs interleaves. For most there are none."""
+        found = [_rename(self._tidied(name), theirs[0], ours) for ours, theirs in self._rows()] if self.heads else []
+        ours = list(filter(None, found))
+        return ours if len(ours) > 1 else []
+
+    def ours(self, name: str) -> tuple[str, int, bool] | None:
+        """Our name, the place in the stack, and whether to transpose. An unknown name is kept."""
+        name = self._tidied(name)
         if re.search(self.ignored, name):
             return None
         found = (
@@ -53,10 +67,11 @@ class Names:
         return ours, place, bool(re.search(self.transposed, name))
 
     def theirs(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """One of our weights under their names, as views of it."""
         for ours, theirs in self._rows():
             if names := [renamed for pattern in theirs if (renamed := _rename(name, ours, pattern))]:
                 parts = zip(names, tensor.chunk(len(names)), strict=True)
-                return {key: (part.T if re.search(self.transposed, key) else part).contiguous() for key, part in parts}
+                return {key: part.T if re.search(self.transposed, key) else part for key, part in parts}
         raise InputError(f"The weight {name} has no counterpart in transformers. Add it to the table in convert.py.")
 
 
@@ -94,6 +109,8 @@ class Conversion:
     architecture: Architecture | None = None
     relatives: Sequence["Conversion"] = ()  # for other model types that are the same network
     exported_type: Callable[[Any], str] | None = None  # from the model's config, which of them it is written as
+    # From the model and one of its weights, by our name: that weight with its rows in the order that they need.
+    export_weight: Callable[[Any, str, Tensor], Tensor] = field(default=lambda model, name, tensor: tensor)
 
     def for_model_type(self, model_type: str | None) -> "Conversion | None":
         """This conversion, or the relative, that reads and writes that type of Hugging Face model."""
@@ -106,14 +123,20 @@ class Converted:
     def __init__(self, foreign: Foreign, names: Names) -> None:
         self.foreign, self.path = foreign, foreign.path
         self._parts: dict[str, list[tuple[int, bool, str]]] = {}
+        self._interleaved: dict[str, tuple[str, int, int]] = {}  # their name, our place in it, and how many share it
         for name in foreign.shapes:
-            if found := names.ours(name):
+            if sharers := names.interleaved_in(name):
+                self._interleaved |= {ours: (name, place, len(sharers)) for place, ours in enumerate(sharers)}
+            elif found := names.ours(name):
                 self._parts.setdefault(found[0], []).append((*found[1:], name))
         self.shapes: dict[str, tuple[int, ...]] = {}
         for ours, parts in self._parts.items():
             parts[:] = sorted({part[0]: part for part in parts}.values())  # copies of a tied weight count once
             shapes = [foreign.shapes[name][:: -1 if transposed else 1] for _, transposed, name in parts]
             self.shapes[ours] = (sum(shape[0] for shape in shapes), *shapes[0][1:]) if len(shapes) > 1 else shapes[0]
+        for ours, (name, _, sharers) in self._interleaved.items():
+            self.shapes[ours] = (foreign.shapes[name][0] // sharers, *foreign.shapes[name][1:])
+        self._heads = foreign.config.get(names.heads or "")
 
     @property
     def assets(self) -> dict[str, str]:
@@ -121,6 +144,9 @@ class Converted:
 
     def weight(self, name: str) -> Tensor:
         read = self.foreign.readers
+        if name in self._interleaved:
+            theirs, place, sharers = self._interleaved[name]
+            return read[theirs]().unflatten(0, (self._heads, sharers, -1))[:, place].flatten(0, 1)
         parts = [read[theirs]().T if transposed else read[theirs]() for _, transposed, theirs in self._parts[name]]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 

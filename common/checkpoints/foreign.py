@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -105,7 +106,9 @@ def open_foreign(source: str) -> Foreign:
 
 def _torch_file(path: Path) -> dict[str, Any]:
     try:
-        saved = torch.load(path, "cpu", weights_only=True)
+        saved = torch.load(
+            path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
+        )  # only that form can be mapped
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError, ValueError) as error:
         raise_if_unreadable(path, error)
         unsafe = "Unsupported global" in str(error)

@@ -7,6 +7,9 @@ from torch import Tensor
 
 from modelzoo.kit.config import TRANSFORMER_KEYS
 from modelzoo.kit.convert import (
+    GPT_ALIASES,
+    NO_MUP,
+    PLAIN_ACTIVATIONS,
     VENDOR_SPELLINGS,
     Architecture,
     Conversion,
@@ -61,33 +64,11 @@ SETTINGS = {
     "share_embedding_weights": ("tie_word_embeddings", True),
     "initializer_range": ("initializer_range", 0.02),
 }
-# transformers takes the second spelling as well.
-ALIASES = {
-    "n_embd": "hidden_size",
-    "n_positions": "max_position_embeddings",
-    "n_head": "num_attention_heads",
-    "n_layer": "num_hidden_layers",
-}
-ACTIVATIONS = (
-    "gelu",
-    "gelu_new",
-    "gelu_fast",
-    "quick_gelu",
-    "relu",
-    "relu6",
-    "leaky_relu",
-    "silu",
-    "swish",
-    "mish",
-    "tanh",
-    "sigmoid",
-    "linear",
-)
 
 
 def from_config(config: dict[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
     refuse_settings(config, {"scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False})
-    config = config | {key: config[alias] for key, alias in ALIASES.items() if alias in config}
+    config = config | {key: config[alias] for key, alias in GPT_ALIASES.items() if alias in config}
     ours = {key: config.get(*theirs) for key, theirs in SETTINGS.items()}
     return ours | {
         "filter_size": ours["filter_size"] or 4 * ours["hidden_size"],
@@ -103,14 +84,7 @@ def to_config(model: Any, tensors: dict[str, Tensor]) -> dict[str, Any]:
         "use_position_embedding": True,
         "norm_type": "layernorm",
     }
-    no_mup = {
-        "mup_base_hidden_size": None,
-        "output_logits_scale": (None, 1),
-        "scale_qk_dot_by_d": (None, False),
-        "embeddings_scale": 1,
-        "attention_logits_alpha": 1,
-    }
-    refuse_unless(config, plain | no_mup | {"nonlinearity": ACTIVATIONS, "use_bias_in_output": False}, "GPT-2")
+    refuse_unless(config, plain | NO_MUP | {"nonlinearity": PLAIN_ACTIVATIONS, "use_bias_in_output": False}, "GPT-2")
     add_zero_biases(tensors, r"\.c_", axis=1)
     theirs = {name: getattr(config, key) for key, (name, _) in SETTINGS.items()}
     rates = {name: config.dropout_rate for name in ("attn_pdrop", "embd_pdrop") if theirs[name] is None}

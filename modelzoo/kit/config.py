@@ -7,6 +7,8 @@ from modelzoo.common.params.load import as_params
 from modelzoo.common.params.section import Auto, Count, Invalid, OldSwitch, Positive, Probability, Rate
 from modelzoo.common.pytorch.generation_config import GenerationConfig
 from modelzoo.data_preprocessing.samples import DIGITS, sample_folder
+from modelzoo.kit.decoder import DecoderConfig, DecoderData
+from modelzoo.kit.rotary_decoder import ROTARY_DECODER_GROUPS, ROTARY_DECODER_KEYS, RotaryDecoderConfig
 from modelzoo.kit.transformer import (
     TRANSFORMER_KEYS,
     ActivationName,
@@ -19,14 +21,25 @@ from modelzoo.kit.transformer import (
     scaled,
     truncated_normal,
 )
+from modelzoo.kit.decoder import DecoderConfig, DecoderData
+from modelzoo.kit.rotary_decoder import ROTARY_DECODER_GROUPS, ROTARY_DECODER_KEYS, RotaryDecoderConfig
 
 __all__ = [
+    "DecoderConfig",
+    "DecoderData",
+    "RotaryDecoderConfig",
+    "ROTARY_DECODER_GROUPS",
+    "ROTARY_DECODER_KEYS",
     "DIGITS",
+    "ROTARY_DECODER_GROUPS",
+    "ROTARY_DECODER_KEYS",
     "TRANSFORMER_KEYS",
     "ActivationName",
     "Auto",
     "Count",
     "DataConfig",
+    "DecoderConfig",
+    "DecoderData",
     "Depth",
     "GenerationConfig",
     "InitializerSpec",
@@ -38,6 +51,7 @@ __all__ = [
     "Positive",
     "Probability",
     "Rate",
+    "RotaryDecoderConfig",
     "Section",
     "TransformerConfig",
     "as_params",

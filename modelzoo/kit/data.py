@@ -13,8 +13,11 @@ from modelzoo.common.data.vendor_text import CsvTable, Lines, MemoryTable, liter
 from modelzoo.console import log
 from modelzoo.data_preprocessing.reading.tables import glue_rows
 from modelzoo.files import atomic
+from modelzoo.kit.windows import window_loader
+from modelzoo.kit.windows import window_loader
 
 __all__ = [
+    "window_loader",
     "MASK_VALUES",
     "BatchDataset",
     "CsvTable",
@@ -38,6 +41,7 @@ __all__ = [
     "read_meta",
     "read_mnist",
     "read_vocabulary",
+    "window_loader",
     "without_padding",
     "word_pieces",
 ]

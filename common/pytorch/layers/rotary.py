@@ -122,11 +122,13 @@ class Rotation:
         if width < x.shape[-1]:
             rotated, rest = x.split([width, x.shape[-1] - width], -1)
             return torch.cat([self(rotated), rest], -1)
+        return torch.addcmul(x * self.cos.to(x.dtype), self._partners(x), self.sin.to(x.dtype))
+
+    def _partners(self, x: Tensor) -> Tensor:
+        """`x` with the two elements of each pair swapped."""
         if self.pairing == "halves":
-            partners = x.roll(width // 2, -1)
-        else:
-            partners = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
-        return torch.addcmul(x * self.cos.to(x.dtype), partners, self.sin.to(x.dtype))
+            return x.roll(x.shape[-1] // 2, -1)
+        return x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
 
 
 class Rotary(nn.Module):

@@ -1,0 +1,56 @@
+# The shape of Llama 3.1 8B, at a context of 8,192.
+trainer:
+  init:
+    seed: 1
+    model:
+      name: llama
+      vocab_size: 128256
+      max_position_embeddings: 8192
+      hidden_size: 4096
+      num_hidden_layers: 32
+      num_heads: 32
+      attention_module: multiquery_attention
+      extra_attention_params: {num_kv_groups: 8}
+      filter_size: 14336
+      nonlinearity: swiglu
+      norm_type: rmsnorm
+      position_embedding_type: rotary
+      rotary_dim: 128
+      rope_theta: 500000
+      pos_scaling_type: llama3
+      pos_scaling_factor: 8
+      pos_scaling_extra_args: {low_freq_factor: 1, high_freq_factor: 4, original_max_position_embeddings: 8192}
+      share_embedding_weights: false
+      use_projection_bias_in_attention: false
+      use_ffn_bias_in_attention: false
+      use_ffn_bias: false
+      dropout_rate: 0
+      attention_dropout_rate: 0
+    optimizer:
+      AdamW:
+        weight_decay: 0.1
+        betas: [0.9, 0.95]
+        eps: 1e-8
+    schedulers:
+      - SequentialLR:
+          schedulers:
+            - LinearLR: {initial_learning_rate: 0, end_learning_rate: 3e-4, total_iters: 2000}
+            - CosineDecayLR: {initial_learning_rate: 3e-4, end_learning_rate: 3e-5, total_iters: 98000}
+    precision:
+      enabled: true
+      fp16_type: bfloat16
+      max_gradient_norm: 1.0
+    loop:
+      max_steps: 100000
+      eval_frequency: 1000
+    checkpoint:
+      steps: 1000
+      max_checkpoints: 3
+    logging:
+      log_steps: 10
+  fit:
+    train_dataloader:
+      data_dir: data/llama
+      batch_size: 512
+    val_dataloader:
+      batch_size: 4
