@@ -1,4 +1,4 @@
-"""The Cerebras Model Zoo's `create_hdf5_dataset.py {LMData,Summarization}`, on our pipeline."""
+"""The Cerebras Model Zoo's `create_hdf5_dataset.py {LMData,Summarization}` and their VSL forms, on our pipeline."""
 
 import argparse
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from modelzoo.console import command
 from modelzoo.data_preprocessing.pipeline import run
 from modelzoo.data_preprocessing.vendor_settings import KEYS, read_sections, to_options
 
-TASKS = {"LMData": "lm", "Summarization": "finetune"}
+TASKS = {"LMData": "lm", "Summarization": "finetune", "LMData_VSL": "lm", "Summarization_VSL": "finetune"}
 DEFAULTS = {"output_dir": "./data_dir/", "max_seq_length": 2048, "min_sequence_len": 6, "use_ftfy": True}
 _TEXT_ENDINGS = ("_dir", "_file", "_files", "_key", "_token", "_tokenizer")
 
@@ -25,13 +25,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     for key in KEYS:
         parser.add_argument(f"--{key}", default=argparse.SUPPRESS, metavar="VALUE")
     flags, problems = vars(parser.parse_args(argv)), Problems()
-    task, path = TASKS[flags.pop("mode")], flags.pop("params")
+    mode, path = flags.pop("mode"), flags.pop("params")
     settings = read_sections(path, problems) if path else {}
     for key, text in flags.items():
         settings.pop(key, None)
         value = text if key.endswith(_TEXT_ENDINGS) else yaml_file.parse(text, f"--{key}", problems, numbered=False)
         settings[Key.at(key, Origin(f"--{key}"))] = value
-    run(to_options(task, settings | {key: value for key, value in DEFAULTS.items() if key not in settings}, problems))
+    defaults = DEFAULTS | {"use_vsl": mode.endswith("_VSL")}
+    settings |= {key: value for key, value in defaults.items() if key not in settings}
+    run(to_options(TASKS[mode], settings, problems))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from modelzoo.errors import InputError, suggest
 
 TASKS = {
     "lm": "documents for GPT, each followed by end-of-text",
-    "finetune": "prompts and completions for GPT, with the loss on the completion",
+    "finetune": "chats, or prompts and completions, for GPT, with the loss on the replies",
     "bert": "sentence pairs, or plain text, for BERT; masking happens at read time",
     "t5": "documents for T5; spans are corrupted at read time",
     "translation": "parallel files with a sentence on each line, or records with both languages",
@@ -124,6 +124,19 @@ class Options:
     pack_documents: bool = option(
         False, ("lm", "finetune"), "let documents share a row without seeing each other, in rows of (5, L)"
     )
+    chat: bool = option(False, "finetune", "make a chat of each prompt and completion; lists of turns need no flag")
+    chat_template: str | None = option(
+        None, "finetune", "a Jinja file, or its text, to use instead of the tokenizer's template (implies --chat)"
+    )
+    end_of_turn_token: str | None = option(
+        None, "finetune", "the last text of a reply that is in the loss, if not the template's marker (implies --chat)"
+    )
+    messages_key: str | None = option(
+        None, "finetune", "the field that holds a chat's turns (default: messages or conversations)"
+    )
+    turn_keys: str | None = option(
+        None, "finetune", "the two keys of a turn, with a comma between (default: role,content or from,value)"
+    )
 
     def __post_init__(self) -> None:
         if self.task not in TASKS:
@@ -146,6 +159,8 @@ class Options:
             self.max_seq_length = self.max_seq_length or DEFAULT_LENGTHS.get(self.task, 128)
         if self.no_pack or (self.pack_documents and self.task == "lm"):
             self.format = "samples"
+        if self.chat_template or self.end_of_turn_token:
+            self.chat = True
         if self.document_pattern:
             self.document_end = "pattern"
         self._check()
@@ -174,6 +189,14 @@ class Options:
                 self.pack_documents and self.task == "lm" and self.min_seq_length > 2,
                 "--pack_documents keeps every token of every document. Leave out --min_seq_length.",
             ),
+            (
+                (self.messages_key or self.turn_keys) and self.names_pair_fields,
+                "--messages_key and --turn_keys read lists of turns. Leave out --prompt_key and --completion_key.",
+            ),
+            (
+                self.turn_keys and not re.fullmatch(r"[^,]+,[^,]+", self.turn_keys),
+                "--turn_keys takes the key of the role and the key of the text, such as speaker,text.",
+            ),
             (self.mask_colours and self.masks_hold != "auto", "Give --mask_colours or --masks_hold, not both."),
             (not self.doc_stride or not self.shard_mb, "--doc_stride and --shard_mb must be above 0."),
             (
@@ -195,8 +218,12 @@ class Options:
                 f"--encoding: {self.encoding!r} is unknown. Name one such as cp1252 or utf-16-le."
             ) from error
 
+    @property
+    def names_pair_fields(self) -> bool:
+        return (self.prompt_key, self.completion_key) != ("prompt", "completion")
+
     def content_settings(self) -> dict[str, Any]:
-        """The settings that decide the output. Paths do not: the inputs and the tokenizer are known by content."""
-        ignored = ("processes", "scheduler", "tokenizer", "val_input", "mask_dir")
+        """The settings that decide the output. Paths do not: inputs, tokenizer and template are known by content."""
+        ignored = ("processes", "scheduler", "tokenizer", "val_input", "mask_dir", "chat_template")
         own = (item.name for item in fields(self)[3:] if self.task in item.metadata["tasks"])
         return {name: getattr(self, name) for name in own if name not in ignored}

@@ -19,6 +19,7 @@ import numpy as np
 
 from modelzoo.common.data.manifest import FORMAT_VERSION, MANIFEST, UNFINISHED
 from modelzoo.common.data.permutation import permute
+from modelzoo.common.data.tokenizer_settings import CHAT_TEMPLATE
 from modelzoo.console import log, progress
 from modelzoo.data_preprocessing import workers
 from modelzoo.data_preprocessing.fast_tokenizer import FastMismatch
@@ -64,7 +65,7 @@ def _run(options: Options) -> dict[str, Any]:
     job = {
         "task": options.task,
         "settings": options.content_settings(),
-        "tokenizer_sha256": hashlib.sha256(json.dumps(task.assets()).encode()).hexdigest(),
+        **_hashes(task.assets()),
         "inputs": {split: list(map(fingerprint, task.files_of(sources))) for split, sources in splits.items()},
     }
     with locked(output, "Wait for it, or choose another --output_dir."):
@@ -85,6 +86,14 @@ def _run(options: Options) -> dict[str, Any]:
         except InputError:  # the user will change the input or the flags, and then nothing here could be reused
             _clear(output)
             raise
+
+
+def _hashes(assets: dict[str, str]) -> dict[str, str]:
+    """A chat template has its own, so that a folder from before templates were stored still has its tokenizer's."""
+    texts = {"tokenizer_sha256": json.dumps({name: text for name, text in assets.items() if name != CHAT_TEMPLATE})}
+    if CHAT_TEMPLATE in assets:
+        texts["chat_template_sha256"] = assets[CHAT_TEMPLATE]
+    return {key: hashlib.sha256(text.encode()).hexdigest() for key, text in texts.items()}
 
 
 def _claim(output: Path, job: dict[str, Any]) -> dict[str, Any] | None:
@@ -113,6 +122,11 @@ def _claim(output: Path, job: dict[str, Any]) -> dict[str, Any] | None:
         for key, what in (("tokenizer_sha256", "another tokenizer"), ("inputs", "other input"))
         if before.get(key) != job[key]
     ]
+    knows_templates = "chat_template_sha256" in before or "chat" in before.get(
+        "settings", {}
+    )  # earlier releases did not
+    if knows_templates and before.get("chat_template_sha256") != job.get("chat_template_sha256"):
+        changes.append("another chat template")
     if changes:
         raise InputError(
             f"{output} was made with other settings ({', '.join(changes[:3])}). Choose another --output_dir, or delete it."

@@ -15,14 +15,16 @@ TASKS = {
     ("pretraining", "bert_pretraining"): "bert",
     ("finetuning", None): "finetune",
 }
-HOOKS = (":text_read_hook", ":prompt_completion_text_read_hook")
+CHAT_HOOKS = (":chat_read_hook", ":prompt_completion_chat_read_hook")
+HOOKS = (":text_read_hook", ":prompt_completion_text_read_hook", *CHAT_HOOKS)
 DEFAULTS = {
     "output_dir": "./output/",
     "max_seq_length": 2048,
     "min_sequence_len": 10,
     "use_ftfy": True,
-    "sep_token": "<|sep|>",
 }
+TEXT_DEFAULTS = {"sep_token": "<|sep|>"}
+CHAT_DEFAULTS = {"UNSAFE_skip_jsonl_decoding_errors": True}  # as upstream, a chat with bad turns is left out
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -42,21 +44,21 @@ def main(argv: Sequence[str] | None = None) -> None:
             "mode",
             f"mode {kind[0]!r} with training_objective {kind[1]!r} is not supported. Use pretraining or finetuning.",
         )
-    if not str(settings.get("read_hook", HOOKS[0])).endswith(HOOKS):
-        refuse("read_hook", "only the two standard text hooks are supported. Write the records as JSONL first.")
+    hook = str(settings.get("read_hook", HOOKS[0]))
+    is_chat = hook.endswith(CHAT_HOOKS)
+    if not hook.endswith(HOOKS):
+        refuse("read_hook", "only the standard text and chat hooks are supported. Write the records as JSONL first.")
+    if is_chat and kind[0] == "pretraining":
+        refuse("read_hook", "a chat hook is for fine-tuning. Set `mode: finetuning`.")
     if settings.get("type", "local") != "local":
         refuse("type", "only local data is supported. Download it as JSONL or Parquet first.")
     settings = {
         key: value for key, value in settings.items() if key not in ("mode", "training_objective", "read_hook", "type")
     }
     settings |= {"input_dir": settings.pop("source", None), "strip": True, "mlm_only": kind[1] == "mlm"}
-    run(
-        to_options(
-            TASKS.get(kind, "lm"),
-            settings | {key: value for key, value in DEFAULTS.items() if key not in settings},
-            problems,
-        )
-    )
+    defaults = DEFAULTS | (CHAT_DEFAULTS if is_chat else TEXT_DEFAULTS)
+    settings |= {key: value for key, value in defaults.items() if key not in settings}
+    run(to_options(TASKS.get(kind, "lm"), settings, problems, is_chat))
 
 
 if __name__ == "__main__":

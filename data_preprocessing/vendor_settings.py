@@ -7,6 +7,7 @@ from modelzoo.common.params import yaml_file
 from modelzoo.common.params.problems import Problems
 from modelzoo.console import log
 from modelzoo.data_preprocessing.options import Options
+from modelzoo.data_preprocessing.packed_rows import GPT_FEATURES, PACKED_FEATURES
 from modelzoo.errors import suggest
 
 _DIRECT = {
@@ -27,13 +28,19 @@ _DIRECT = {
     "UNSAFE_skip_jsonl_decoding_errors": ("skip_bad_records", bool),
     "strip": ("strip", bool),
     "mlm_only": ("mlm_only", bool),
+    "use_vsl": ("pack_documents", bool),
+    "multi_turn_key": ("messages_key", str),
+    "chat_template": ("chat_template", str),
+    "end_of_turn_token": ("end_of_turn_token", str),
 }
 _READ_BELOW = """input_dir metadata_files tokenizer_type custom_tokenizer huggingface_tokenizer vocab_file encoder_file
-    eos_id ftfy_normalizer pack_sequences files_per_record truncate_to_msl"""
+    eos_id ftfy_normalizer pack_sequences files_per_record truncate_to_msl multi_turn_role_key
+    multi_turn_content_key fold_long_doc"""
 NO_EFFECT = """output_name write_remainder write_in_batch resume_from_checkpoint display_pbar split_text_to_tokenize
     chunk_len_to_split remove_bos_in_chunks input_ids_dtype input_mask_dtype read_chunk_size write_chunk_size pad_id
-    dataset_processor module mlm_with_gather mlm_fraction vocab_size"""
-_CHANGE_THE_RESULT = ("short_seq_prob", "inverted_mask", "use_vsl")
+    dataset_processor module mlm_with_gather mlm_fraction vocab_size position_ids_dtype has_system_prompt"""
+_FOR_CHATS = "multi_turn_key multi_turn_role_key multi_turn_content_key chat_template end_of_turn_token"
+_CHANGE_THE_RESULT = ("short_seq_prob", "inverted_mask")
 KEYS = [*_DIRECT, *_READ_BELOW.split(), *NO_EFFECT.split(), *_CHANGE_THE_RESULT]
 
 
@@ -54,12 +61,17 @@ def read_sections(path: str, problems: Problems) -> dict[str, Any]:
     return flat
 
 
-def to_options(task: str, settings: dict[str, Any], problems: Problems) -> Options:
-    chosen: dict[str, Any] = {}
+def to_options(task: str, settings: dict[str, Any], problems: Problems, is_chat: bool = False) -> Options:
+    """`is_chat` says that the records go through the chat template, which the vendor's read hook decides."""
+    idle = [key for key in _idle_keys(task, settings, is_chat) if settings.get(key) is not None]
+    settings = {key: value for key, value in settings.items() if key not in idle}
+    chosen: dict[str, Any] = {"chat": True} if is_chat else {}
     for key, value in settings.items():
         if key not in KEYS:
             problems.error(key, f"unknown key `{key}`. {suggest(str(key), KEYS)}")
-        elif key in _CHANGE_THE_RESULT and value:
+        elif key == "use_vsl" and value and task == "bert":
+            problems.error(key, "`use_vsl` is for decoders, and BERT's rows cannot be packed. Remove it.")
+        elif (key in _CHANGE_THE_RESULT and value) or (key == "fold_long_doc" and value is False):
             problems.error(key, f"`{key}` is not supported: it loses text, or changes what the rows mean. Remove it.")
         elif key in _DIRECT and value is not None:
             name, kind = _DIRECT[key]
@@ -87,6 +99,9 @@ def to_options(task: str, settings: dict[str, Any], problems: Problems) -> Optio
         chosen |= {"format": "samples", "no_pack": settings.get("pack_sequences") is False}
     if task == "finetune" and settings.get("truncate_to_msl"):
         chosen["too_long"] = "truncate"
+    if settings.get("multi_turn_role_key") or settings.get("multi_turn_content_key"):
+        keys = (settings.get("multi_turn_role_key") or "role", settings.get("multi_turn_content_key") or "content")
+        chosen["turn_keys"] = ",".join(map(str, keys))
     if task != "bert" and settings.get("eos_id") is not None:
         from modelzoo.common.data.tokenizer import load_tokenizer
 
@@ -94,7 +109,17 @@ def to_options(task: str, settings: dict[str, Any], problems: Problems) -> Optio
             load_tokenizer(tokenizer).backend.id_to_token(int(settings["eos_id"])) or f"id {settings['eos_id']}"
         )
     if rows := settings.get("files_per_record"):
-        chosen["shard_mb"] = (int(rows) * 12 * chosen["max_seq_length"] + 0.5) / 1e6
-    if idle := [key for key in NO_EFFECT.split() if settings.get(key) is not None]:
+        row_bytes = (
+            4 * len(PACKED_FEATURES if chosen.get("pack_documents") else GPT_FEATURES) * chosen["max_seq_length"]
+        )
+        chosen["shard_mb"] = (int(rows) * row_bytes + 0.5) / 1e6
+    if idle:
         log.info("No effect here: %s.", ", ".join(idle))
     return Options(task, str(source), tokenizer=tokenizer, **chosen)
+
+
+def _idle_keys(task: str, settings: dict[str, Any], is_chat: bool) -> list[str]:
+    idle = NO_EFFECT.split() + (["sep_token"] if is_chat else _FOR_CHATS.split())
+    if task == "lm" and settings.get("use_vsl"):  # every token is kept, and documents are always apart
+        idle += ["min_sequence_len", "pack_sequences"]
+    return idle

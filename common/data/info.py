@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from modelzoo.common.data.classes import LABELS, MASK_VALUES, Classes, Name
 from modelzoo.common.data.tokenizer import ASSETS, Tokenizer, covering, split_alike
+from modelzoo.common.data.tokenizer_settings import CHAT_TEMPLATE
 from modelzoo.console import log
 from modelzoo.errors import InputError
 
@@ -91,6 +92,14 @@ class DataInfo:
                     model.source,
                 )
             assets[TOKENIZER] = larger
+        if CHAT_TEMPLATE in model.assets and assets[CHAT_TEMPLATE] != model.assets[CHAT_TEMPLATE]:
+            log.warning(
+                "%s has another chat template than %s, and new checkpoints get the data's. To keep the model's, "
+                "preprocess with --tokenizer %s and without --chat_template.",
+                self.source,
+                model.source,
+                model.source,
+            )
         return replace(self, assets=assets).with_classes(self.classes)
 
 

@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 MANIFEST = "data_params.json"
 UNFINISHED = ".unfinished"  # a folder that exists while a job is writing
 BLOCK_BYTES = 1 << 18
-ASSET_NAMES = ("tokenizer.json", "tokenizer_config.json", "labels.json")
+ASSET_NAMES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "labels.json")
 
 
 def block_checksums(path: Path) -> np.ndarray:

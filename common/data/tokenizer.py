@@ -11,13 +11,21 @@ import tokenizers
 from tokenizers import models
 
 from modelzoo.common.data.tokenizer_files import ROLES, find_assets, word_pieces
-from modelzoo.common.data.tokenizer_settings import SETTINGS, carried_settings, token_text
+from modelzoo.common.data.tokenizer_settings import (
+    CHAT_TEMPLATE,
+    SETTINGS,
+    carried_settings,
+    single_template,
+    token_text,
+)
 from modelzoo.errors import InputError
 
 __all__ = ["ASSETS", "ROLES", "Tokenizer", "find_assets", "load_tokenizer", "word_pieces"]
 
 _ROLE_NAMES = {"eos": "end-of-text", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]", "unk": "unknown-word"}
 ASSETS = ("tokenizer.json", "tokenizer_config.json")
+_GPT2_END = "<|endoftext|>"
+_SET_BOS = "{% set bos_token = "
 
 
 class Tokenizer:
@@ -26,7 +34,7 @@ class Tokenizer:
     def __init__(
         self, definition: str, config: Mapping[str, Any] = {}, name: str = "the tokenizer", parse_special: bool = False
     ) -> None:
-        self.name, self.parse_special = name, parse_special
+        self.name, self.parse_special, self._stated = name, parse_special, dict(config)
         self.settings = carried_settings(config)  # those of transformers' that a tokenizer.json cannot hold
         try:
             self.backend = tokenizers.Tokenizer.from_str(definition)
@@ -59,15 +67,38 @@ class Tokenizer:
         self.backend.encode_special_tokens = True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self.definition, self.config | self.settings, self.name, self.parse_special)
+        return Tokenizer, (self.definition, self._stated, self.name, self.parse_special)
 
     @property
     def config(self) -> dict[str, str]:
         return {f"{role}_token": str(self.backend.id_to_token(index)) for role, index in self.roles.items()}
 
     @property
+    def chat_template(self) -> str | None:
+        """The Jinja text of its own chat template."""
+        template = single_template(self.settings.get("chat_template"))
+        return self.with_stated_bos(template) if template else None
+
+    def with_stated_bos(self, template: str) -> str:
+        """The chat template, made to write the start token that it writes in transformers.
+
+        That is our `bos` role, except where the settings deny a start token or leave it to GPT-2's class. The stored
+        template then says so itself, because the settings that we store hold only the roles.
+        """
+        if "bos_token" not in template or template.startswith(_SET_BOS):
+            return template
+        stated = self._stated
+        if "bos" in self.roles and stated.get("bos_token", "") is None:
+            return f"{_SET_BOS}'' +%}}{template}"
+        class_name = stated.get("tokenizer_class") or ("" if "eos_token" in stated else "GPT2Tokenizer")
+        if "bos_token" not in stated and class_name.startswith("GPT2") and _GPT2_END in self.special.values():
+            return f"{_SET_BOS}'{_GPT2_END}' +%}}{template}"
+        return template
+
+    @property
     def assets(self) -> dict[str, str]:
-        return dict(zip(ASSETS, (self.definition, json.dumps(self.config, indent=2)), strict=True))
+        assets = dict(zip(ASSETS, (self.definition, json.dumps(self.config, indent=2)), strict=True))
+        return assets | ({CHAT_TEMPLATE: self.chat_template} if self.chat_template else {})
 
     @classmethod
     def from_assets(cls, assets: Mapping[str, str], name: str = "the tokenizer") -> "Tokenizer":
@@ -117,7 +148,10 @@ class Tokenizer:
 
 
 def _config_in(assets: Mapping[str, str]) -> dict[str, Any]:
-    return json.loads(assets.get(SETTINGS, "{}")) | json.loads(assets.get("tokenizer_config.json", "{}"))
+    config = json.loads(assets.get(SETTINGS, "{}")) | json.loads(assets.get("tokenizer_config.json", "{}"))
+    if CHAT_TEMPLATE in assets and assets[CHAT_TEMPLATE] != single_template(config.get("chat_template")):
+        config["chat_template"] = assets[CHAT_TEMPLATE]  # otherwise a list of named ones stays whole, for export
+    return config
 
 
 def covering(first: str, second: str) -> str | None:

@@ -1,12 +1,14 @@
 """What transformers' files beside a tokenizer change in it, so that we get the ids that transformers gets."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 
 from modelzoo.common import hub
+from modelzoo.common.text_files import TextFile
 from modelzoo.errors import InputError
 
 # These classes take tokenizer.json as it is. The others build its parts again from the settings.
@@ -31,17 +33,49 @@ _CARRIED = (
     "chat_template",
 )
 SETTINGS = "tokenizer_settings.json"  # the asset that carries them
+CHAT_TEMPLATE = "chat_template.jinja"  # as a file or an asset, it wins over the settings' own
+_TOOL_USE_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
+MAX_TEMPLATE_CHARS = 1 << 20
 
 
 def read_settings(folder: hub.Folder) -> dict[str, Any]:
-    """`tokenizer_config.json`, with what older releases of transformers kept in two files of their own."""
-    settings = folder.read_json("tokenizer_config.json")
+    """`tokenizer_config.json`, with what other releases of transformers keep in files of their own."""
+    settings = folder.read_json("tokenizer_config.json") | _template_files(folder)
     if "added_tokens_decoder" in settings:
         return settings
     settings |= folder.read_json("special_tokens_map.json")
     if added := folder.read_json("added_tokens.json"):
         settings["added_tokens_decoder"] = {str(index): {"content": text} for text, index in added.items()}
     return settings
+
+
+def _template_files(folder: hub.Folder) -> dict[str, Any]:
+    if (default := folder.find(CHAT_TEMPLATE)) is None:
+        return {}
+    if (tool_use := folder.find(_TOOL_USE_TEMPLATE)) is None:
+        return {"chat_template": read_template(default)}
+    paths = {"default": default, "tool_use": tool_use}
+    return {"chat_template": [{"name": name, "template": read_template(path)} for name, path in paths.items()]}
+
+
+def read_template(path: Path) -> str:
+    return TextFile(path).text(MAX_TEMPLATE_CHARS)
+
+
+def single_template(setting: Any) -> str | None:
+    """The setting `chat_template` as one template. Of named ones, transformers takes `tool_use` if there are tools."""
+    if isinstance(setting, list):
+        setting = {entry.get("name"): entry.get("template") for entry in setting if isinstance(entry, dict)}
+    named = setting if isinstance(setting, dict) else {"default": setting}
+    default, tool_use = named.get("default"), named.get("tool_use")
+    if not isinstance(default, str):
+        return None
+    if not isinstance(tool_use, str):
+        return default
+    # Jinja drops a template's last newline, and `+` keeps it from trimming the white space beside a tag.
+    default, tool_use = default.removesuffix("\n"), tool_use.removesuffix("\n")
+    return "{% if tools is none +%}" + default + "{%+ else +%}" + tool_use + "{%+ endif %}"
 
 
 def carried_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,6 +109,11 @@ def _set_text_handling(tokenizer: tokenizers.Tokenizer, settings: Mapping[str, A
     if isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
         for key in _BERT_SETTINGS.keys() & settings.keys():
             setattr(tokenizer.normalizer, _BERT_SETTINGS[key], settings[key])
+    if settings.get("tokenizer_class") in _LLAMA_CLASSES and getattr(tokenizer.model, "byte_fallback", False):
+        # Older files put a space after every special token, which changes the ids of a chat.
+        scheme = "always" if settings.get("legacy") else "first"
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     if (prefix_space := settings.get("add_prefix_space")) is None:
         return
     whole: Any = tokenizer.pre_tokenizer

@@ -142,9 +142,12 @@ class TextTask(Task):
 
     def tokenize(self, texts: Sequence[str], counts: Counter[str]) -> list[list[int]]:
         encoded = self.tokenizer.encode_many(self.cleaned(texts))
+        self.count_unknown(encoded, counts)
+        return encoded
+
+    def count_unknown(self, encoded: Sequence[list[int]], counts: Counter[str]) -> None:
         if (unknown := self.tokenizer.roles.get("unk")) not in (None, self.tokenizer.roles.get("eos")):
             counts["unknown tokens"] += sum(ids.count(unknown) for ids in encoded)
-        return encoded
 
     def padded(self, values: Sequence[int] | np.ndarray, fill: int | None = None, dtype: Any = np.int32) -> np.ndarray:
         row = np.full(self.length, self.tokenizer.pad_id if fill is None else fill, dtype)

@@ -1,97 +1,140 @@
-"""Prompts and completions, with the loss on the completion."""
+"""Chats, and prompts with their completions. The loss is on what the model should write."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from modelzoo.common.data.chat_template import ChatError, ChatTemplate
+from modelzoo.common.data.tokenizer_settings import CHAT_TEMPLATE, read_template
 from modelzoo.console import log
+from modelzoo.data_preprocessing.chat_encoding import LEFT_OUT, TYPED_MARKER, TYPED_SPECIAL, ChatEncoder
+from modelzoo.data_preprocessing.options import Options
 from modelzoo.data_preprocessing.packed_rows import GPT_FEATURES, PACKED_FEATURES, Tokens, write_packed
-from modelzoo.data_preprocessing.reading.fields import UNREAD, RecordFile, text_problem
+from modelzoo.data_preprocessing.reading.chats import Chat
+from modelzoo.data_preprocessing.reading.examples import ChatRecord, Pair, read_examples
+from modelzoo.data_preprocessing.reading.fields import UNREAD
 from modelzoo.data_preprocessing.reading.reader import Reader
-from modelzoo.data_preprocessing.reading.records import RECORD_KINDS, open_records
+from modelzoo.data_preprocessing.reading.records import RECORD_KINDS
 from modelzoo.data_preprocessing.spool import Documents
 from modelzoo.data_preprocessing.tasks.base import TextTask
-from modelzoo.data_preprocessing.wording import listing, quoted
+from modelzoo.data_preprocessing.wording import listing
 from modelzoo.data_preprocessing.writer import ShardWriter
-from modelzoo.errors import InputError
+from modelzoo.errors import InputError, count
 
-Pair = tuple[str, str]
-
-# The fields of instruction data, as Alpaca and Dolly name them. A record need not have an input.
-INSTRUCTION, INPUTS, OUTPUTS = "instruction", ("input", "context"), ("output", "response")
-BETWEEN_FIELDS = "\n\n"
 _SPOOLED_TOKEN = np.dtype([("id", "<i4"), ("is_counted", "?")])
+_CHATS = "read/chats"  # the slash keeps a count out of the summary
+_CHAT_WARNINGS = {
+    TYPED_SPECIAL: "Special tokens that are typed in {chats} stay text. If they are meant, pass --parse_special_tokens.",
+    TYPED_MARKER: "In {chats}, the text holds {marker!r}, which a model cannot tell from the end of a turn. Remove it.",
+    LEFT_OUT: "The chat template leaves out {turns}. To keep them, give another with --chat_template.",
+}
 
 
 class Finetuning(TextTask):
-    """A prompt may be made of several fields, of which only the first must be in every record."""
+    """Each example is encoded as its ids and, for each, whether it is in the loss. It is never split over two rows."""
 
     kinds, needs = RECORD_KINDS, ("eos",)
 
-    def read(self, reader: Reader, source: Path) -> Iterator[tuple[Pair, int]]:
-        options = self.options
-        chosen = {"prompt_key": options.prompt_key.split(","), "completion_key": [options.completion_key]}
-        file = open_records(reader, source, ("prompt", "completion", INSTRUCTION, *OUTPUTS), chosen)
-        prompt_fields, completion_field = self._prompt_fields(file), self._completion_field(file)
-        shown = [name for name in prompt_fields if name in file.columns]
-        file.note(f"the prompt from {quoted(shown)}; the completion from {completion_field!r}")
-        for place, record in file.records([*prompt_fields, completion_field]):
-            present = [prompt_fields[0], *(name for name in prompt_fields[1:] if record.get(name) is not None)]
-            problems = [text_problem(record, name, "prompt_key") for name in present]
-            problems.append(text_problem(record, completion_field, "completion_key"))
-            if any(problems):
-                reader.broken(source, place, " Also, ".join(filter(None, problems)))
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.template = ChatTemplate(self.tokenizer, _given_template(options.chat_template), options.end_of_turn_token)
+        self._chat_encoder = ChatEncoder(self.template)
+        self._has_chats = options.chat  # or else it is known once the input has been read
+
+    def read(self, reader: Reader, source: Path) -> Iterator[tuple[Pair | ChatRecord, int]]:
+        for example in read_examples(reader, source):
+            if isinstance(example, Pair):
+                yield example, len(example.prompt) + len(example.completion)
                 continue
-            texts = [record[name].strip() if options.strip else record[name] for name in (*present, completion_field)]
-            prompt, completion = BETWEEN_FIELDS.join(filter(None, texts[:-1])), texts[-1]
-            if completion:
-                yield (prompt, completion), len(prompt) + len(completion)
-            else:
-                reader.counts["dropped/empty completion"] += 1
+            if self.options.separator:
+                raise InputError(f"{source} is read as chats, whose template parts the turns. Leave out --separator.")
+            reader.counts[_CHATS] += 1
+            yield example, len(str(example.chat))
 
-    def _prompt_fields(self, file: RecordFile) -> list[str]:
-        key = self.options.prompt_key
-        if whole := file.find(key):
-            return [whole]
-        if key == "prompt" and (instruction := file.find(INSTRUCTION)):
-            return [instruction, *(file.find(name) or name for name in INPUTS)]
-        first, *others = (name.strip() for name in key.split(","))
-        if unknown := [name for name in others if not file.find(name) and name not in INPUTS]:
-            raise InputError(
-                f"{file.path} has no field {unknown[0]!r}, only {quoted(file.columns)}. Correct --prompt_key."
-            )
-        return [file.find(name) or name for name in (first, *others)]
+    def encode(self, records: list[Pair | ChatRecord], counts: Counter[str]) -> Iterable[tuple[bytes, bool]]:
+        for kind, run in groupby(records, type):
+            encode: Any = self._encode_pairs if kind is Pair else self._encode_chats
+            for ids, is_counted in encode(list(run), counts):
+                tokens = np.empty(len(ids), _SPOOLED_TOKEN)
+                tokens["id"], tokens["is_counted"] = ids, is_counted
+                yield self._truncated(tokens, counts).tobytes(), True
 
-    def _completion_field(self, file: RecordFile) -> str:
-        key = self.options.completion_key
-        return file.find(key, *(OUTPUTS if key == "completion" else ())) or key
-
-    def survey(self, counts: Counter[str]) -> None:
-        if unread := [key.removeprefix(UNREAD) for key in counts if key.startswith(UNREAD)]:
-            advice = "To put a field in the prompt, add it to --prompt_key after a comma."
-            log.warning("The text in %s is left out. %s", listing(unread), advice)
-
-    def encode(self, records: list[Pair], counts: Counter[str]) -> Iterable[tuple[bytes, bool]]:
+    def _encode_pairs(self, pairs: list[Pair], counts: Counter[str]) -> Iterator[Tokens]:
         token = self.tokenizer.backend.token_to_id(self.options.separator)
         separator = [token] if token in self.tokenizer.special else self.tokenizer.encode(self.options.separator)
-        prompts, completions = (self.tokenize(texts, counts) for texts in zip(*records, strict=True))
+        prompts, completions = (self.tokenize(texts, counts) for texts in zip(*pairs, strict=True))
         for prompt, completion in zip(prompts, completions, strict=True):
             # Without a prompt, end-of-text gives the first token something to follow.
-            prompt, completion = prompt + separator or [self.ids["eos"]], [*completion, self.ids["eos"]]
-            surplus = len(prompt) + len(completion) - (self.length + 1)
-            if surplus > 0 and self.options.too_long == "drop":
-                counts["dropped/too long"] += 1
-            elif len(prompt) + len(completion) < self.options.min_seq_length:
-                counts["dropped/too short"] += 1
-            else:
-                if surplus > 0:  # the start of the prompt goes first, then the end of the completion
-                    counts["dropped/tokens cut from long examples"] += surplus
-                    prompt = prompt[min(surplus, len(prompt) - 1) :]
-                tokens = np.array([(i, False) for i in prompt] + [(i, True) for i in completion], _SPOOLED_TOKEN)
-                yield tokens[: self.length + 1].tobytes(), True
+            prompt = prompt + separator or [self.ids["eos"]]
+            ids = np.array([*prompt, *completion, self.ids["eos"]])
+            if self._keeps(len(ids), counts):
+                yield ids, np.arange(len(ids)) >= len(prompt)
+
+    def _encode_chats(self, records: list[ChatRecord], counts: Counter[str]) -> Iterator[Tokens]:
+        _ = self.template.frame  # a fault of the template's own is not blamed on a record
+        reader = Reader(self.options)
+        for record in records:
+            chat = self._cleaned_chat(record.chat)
+            try:
+                rendered = self._chat_encoder.encode(chat, counts)
+                ids = [index for index, _ in rendered.tokens]
+                self.count_unknown([ids], counts)
+                if self._keeps(len(ids), counts):
+                    yield np.array(ids), self._chat_encoder.loss_mask(chat, rendered)
+            except ChatError as error:
+                reader.broken(record.path, record.place, str(error))
+        counts.update(reader.counts)
+
+    def _cleaned_chat(self, chat: Chat) -> Chat:
+        def cleaned(text: str) -> str:
+            return self.cleaned([text.strip() if self.options.strip else text])[0]
+
+        turns = [turn | {"content": cleaned(turn["content"])} if "content" in turn else turn for turn in chat.messages]
+        return chat._replace(messages=turns)
+
+    def _keeps(self, tokens: int, counts: Counter[str]) -> bool:
+        if tokens > self.length + 1 and self.options.too_long == "drop":
+            counts["dropped/too long"] += 1
+            return False
+        if tokens < self.options.min_seq_length:
+            counts["dropped/too short"] += 1
+            return False
+        return True
+
+    def _truncated(self, tokens: np.ndarray, counts: Counter[str]) -> np.ndarray:
+        """A chat's later exchanges go first, then the start of the prompt, and then the end of the reply."""
+        room = self.length + 1
+        if len(tokens) <= room:
+            return tokens
+        is_label = np.concatenate([[False], tokens["is_counted"][1:], [False]])
+        reply_starts, reply_ends = (1 + np.flatnonzero(np.diff(is_label))).reshape(-1, 2).T
+        end = max(reply_ends[reply_ends <= room], default=reply_ends[0])
+        start = min(max(0, end - room), reply_starts[0] - 1)
+        kept = tokens[start:end][:room]
+        counts["dropped/tokens cut from long examples"] += len(tokens) - len(kept)
+        return kept
+
+    def survey(self, counts: Counter[str]) -> None:
+        self._has_chats = bool(counts[_CHATS])
+        if unread := [key.removeprefix(UNREAD) for key in counts if key.startswith(UNREAD)]:
+            advice = "To put a field in the prompt, add it to --prompt_key after a comma."
+            if self._has_chats and not self.options.chat:
+                advice = "To train on a field, put its text in a turn."
+            log.warning("The text in %s is left out. %s", listing(unread), advice)
+        if self._has_chats:
+            self._warn_about_chats(counts)
+
+    def _warn_about_chats(self, counts: Counter[str]) -> None:
+        marker = self.template.frame.marker
+        if not marker:
+            log.warning("The chat template puts no marker after a reply, so a model will not learn to stop. Add one.")
+        for key, text in _CHAT_WARNINGS.items():
+            if number := counts[key]:
+                log.warning("%s", text.format(chats=count(number, "chat"), turns=count(number, "turn"), marker=marker))
 
     def shape(self, documents: Documents, writer: ShardWriter) -> None:
         def read(start: int, end: int) -> Tokens:
@@ -107,5 +150,30 @@ class Finetuning(TextTask):
             ids, is_counted = read(*span)
             writer.add_row(data=np.stack([self.padded(ids[:-1]), self.padded(is_counted[1:], 0), self.padded(ids[1:])]))
 
+    def describe_input(self, writer: ShardWriter) -> dict[str, Any]:
+        if not self._has_chats:
+            return super().describe_input(writer)
+        origin = "from --chat_template" if self.options.chat_template else "the tokenizer's own"
+        if self.template.is_fallback:
+            origin = "ChatML, as the tokenizer has none"
+        about = f"{origin}; a reply ends with {self.template.frame.marker!r}"
+        return {"chat template": about, **super().describe_input(writer)}
+
+    def assets(self) -> dict[str, str]:
+        return super().assets() | ({CHAT_TEMPLATE: self.template.source} if self._has_chats else {})
+
     def facts(self) -> dict[str, Any]:
         return super().facts() | {"features": PACKED_FEATURES if self.options.pack_documents else GPT_FEATURES}
+
+
+def _given_template(value: str | None) -> str | None:
+    """`--chat_template` is a template's text, as in the vendor's configs, or the name of its file."""
+    if value is None or "{{" in value or "{%" in value:
+        return value
+    path = Path(value).expanduser()
+    if not path.is_file():
+        raise InputError(f"--chat_template: there is no file {path.absolute()}. Check the path.")
+    text = read_template(path)
+    if path.suffix == ".json" or not text.strip():
+        raise InputError(f"--chat_template: {path} is not a template. Name a file with only the template's Jinja text.")
+    return text

@@ -18,6 +18,10 @@ def _parser() -> Parser:
     add_source_arguments(parser)
     default = "(default: the model's own, else %(default)s)"
     parser.add_argument("--prompt", default="", metavar="TEXT", help="what GPT continues, or T5 reads")
+    parser.add_argument(
+        "--chat", action="store_true", help="put the prompt in the model's chat template, and print only the reply"
+    )
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt, with --chat")
     parser.add_argument("--max_new_tokens", type=whole_number, default=100, metavar="N", help=default)
     parser.add_argument("--temperature", type=float, default=0.8, metavar="T", help=f"0 is greedy {default}")
     parser.add_argument("--top_k", type=whole_number, metavar="K", help="choose among the K likeliest tokens; 0 is all")
@@ -36,6 +40,10 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if args.max_new_tokens < 0:
         raise InputError("--max_new_tokens must be at least 0.")
+    if args.system is not None and not args.chat:
+        raise InputError("--system is a turn of a chat. Add --chat.")
+    if args.chat and not args.prompt.strip():
+        raise InputError("--chat needs the user's turn. Give it with --prompt.")
     import torch
 
     from modelzoo.common.pytorch.generation import Sampling
@@ -44,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
     Sampling(args.temperature, args.top_k, args.top_p)  # refuses a wrong value before the model is fetched
     opened, assets = open_with_assets(args)
     writer = Writer(opened.model, assets, args.source, keeps_rules=not args.ignore_generation_config)
-    prompt = writer.prompt(args.prompt)
+    prompt = writer.chat_prompt(args.prompt, args.system) if args.chat else writer.prompt(args.prompt)
 
     # The model's own settings take the place of our defaults, and the flags that were given still win.
     asks_to_sample = args.top_k is not None or args.top_p < 1
@@ -60,9 +68,23 @@ def main(argv: Sequence[str]) -> None:
         )
 
     torch.seed() if args.seed is None else torch.manual_seed(args.seed)
-    for text in stream_text(writer.tokenizer, prompt.shown, writer.write(prompt, args.max_new_tokens, sampling)):
+    texts = stream_text(writer.tokenizer, prompt.shown, writer.write(prompt, args.max_new_tokens, sampling))
+    for text in _until(prompt.stop_text, texts) if prompt.stop_text else texts:
         print(_CONTROL.sub("\ufffd", text) if sys.stdout.isatty() else text, end="", flush=True)
     print()
+
+
+def _until(marker: str, texts: Iterator[str]) -> Iterator[str]:
+    """The text before the marker. Its last letters are held back for as long as they could be the marker's first."""
+    held = ""
+    for text in texts:
+        held, found, _ = (held + text).partition(marker)
+        if found:
+            break
+        safe = max(0, len(held) - len(marker) + 1)
+        yield held[:safe]
+        held = held[safe:]
+    yield held
 
 
 def stream_text(tokenizer: Any, prompt: list[int], tokens: Iterator[int]) -> Iterator[str]:
