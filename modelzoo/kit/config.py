@@ -21,15 +21,8 @@ from modelzoo.kit.transformer import (
     scaled,
     truncated_normal,
 )
-from modelzoo.kit.decoder import DecoderConfig, DecoderData
-from modelzoo.kit.rotary_decoder import ROTARY_DECODER_GROUPS, ROTARY_DECODER_KEYS, RotaryDecoderConfig
 
 __all__ = [
-    "DecoderConfig",
-    "DecoderData",
-    "RotaryDecoderConfig",
-    "ROTARY_DECODER_GROUPS",
-    "ROTARY_DECODER_KEYS",
     "DIGITS",
     "ROTARY_DECODER_GROUPS",
     "ROTARY_DECODER_KEYS",

@@ -13,18 +13,8 @@ from modelzoo.common.checkpoints.conversion import (
 )
 from modelzoo.kit.decoder_weights import GPT_ALIASES, NO_MUP, PLAIN_ACTIVATIONS, ROTARY_DECODER_VENDOR, in_pairing
 from modelzoo.kit.rope_keys import rope_from_config, rope_parameters, rope_to_config
-from modelzoo.kit.decoder_weights import GPT_ALIASES, NO_MUP, PLAIN_ACTIVATIONS, ROTARY_DECODER_VENDOR, in_pairing
-from modelzoo.kit.rope_keys import rope_from_config, rope_parameters, rope_to_config
 
 __all__ = [
-    "GPT_ALIASES",
-    "NO_MUP",
-    "PLAIN_ACTIVATIONS",
-    "ROTARY_DECODER_VENDOR",
-    "in_pairing",
-    "rope_from_config",
-    "rope_parameters",
-    "rope_to_config",
     "GPT_ALIASES",
     "NO_MUP",
     "PLAIN_ACTIVATIONS",

@@ -14,10 +14,8 @@ from modelzoo.console import log
 from modelzoo.data_preprocessing.reading.tables import glue_rows
 from modelzoo.files import atomic
 from modelzoo.kit.windows import window_loader
-from modelzoo.kit.windows import window_loader
 
 __all__ = [
-    "window_loader",
     "MASK_VALUES",
     "BatchDataset",
     "CsvTable",
