@@ -113,6 +113,9 @@ def read_optimizer(section: dict[str, Any], problems: Problems) -> Recipe | None
         problems.error_at((*path, "optimizer_type"), f"{cause} {suggest(given, OPTIMIZERS)}")
         return None
     fields = _arguments(OPTIMIZERS[name])
+    if name == "Adam" and section.get("correct_bias") is True:  # AdamW's key, which some vendor files give to Adam
+        problems.no_effect.append("optimizer.correct_bias (Adam always does)")
+        section = {key: value for key, value in section.items() if key != "correct_bias"}
     schema: Any = create_model("OptimizerConfig", __base__=(OptimizerConfig, _MadeAtRunTime), **fields)
     config = schema.check(FILE_DEFAULTS.get(name, {}) | section, path, problems)
     if config is None:
