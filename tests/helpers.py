@@ -21,6 +21,7 @@ from modelzoo.models.catalog import model_folder, shipped_params
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 FIVE = ["fc_mnist", "bert", "gpt2", "t5", "unet"]
+DECODERS = ["llama", "mistral", "gptj", "gpt-neox"]
 HEADS = ["bert/classifier", "bert/token_classifier", "bert/qa"]
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference folder ../shared is absent")

@@ -1,5 +1,6 @@
 """Small Hugging Face folders, saved by transformers itself, and text to go with them."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -105,3 +106,24 @@ def refusal(capsys, call, *args, **keys):
 
 def printed(capsys):
     return "".join(capsys.readouterr())
+
+
+_DECODER = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+_DECODER |= {"max_position_embeddings": 32, "initializer_range": 0.2, "bos_token_id": None, "eos_token_id": None}
+_LLAMA = _DECODER | {"intermediate_size": 48, "num_key_value_heads": 2}
+DECODER_TWINS = {
+    "llama": (hf.LlamaConfig, _LLAMA),
+    "mistral": (hf.MistralConfig, _LLAMA | {"sliding_window": 6, "head_dim": 12}),
+    "gptj": (hf.GPTJConfig, _DECODER | {"rotary_dim": 4}),
+    "gpt-neox": (hf.GPTNeoXConfig, _DECODER | {"intermediate_size": 48, "rotary_pct": 0.5}),
+}
+
+
+def save_decoder(name, folder="twin", **keys):
+    torch.manual_seed(0)
+    kind, sizes = DECODER_TWINS[name]
+    model = hf.AutoModelForCausalLM.from_config(kind(**copy.deepcopy(sizes | keys))).eval()
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    return model
