@@ -12,6 +12,7 @@ EXAMPLES = """examples:
   %(prog)s CSX --params params.yaml --compile_only
   %(prog)s --params params.yaml --mode eval --set eval_input.batch_size=64
 """
+LORA_BASE_HELP = "where the base of a LoRA checkpoint now is, if it has moved"
 # Flags for a real cluster: accepted, and reported as having no effect.
 _CLUSTER_FLAGS = """num_workers_per_csx num_wgt_servers num_act_servers mount_dirs python_paths credentials_path
     mgmt_address mgmt_namespace job_labels job_priority job_time_sec disable_version_check debug_args_path debug_args
@@ -88,6 +89,7 @@ def run_parser(prog: str | None = None, parents: Sequence[argparse.ArgumentParse
     add(loading, "--checkpoint_path", metavar="PATH", help="a checkpoint, or a Hugging Face model, to start from")
     add(loading, "--load_checkpoint_states", metavar="STATES", help="`model` takes the weights only, from step 0")
     add(loading, "--disable_strict_checkpoint_loading", action="store_true", help="allow missing and unused weights")
+    add(loading, "--lora_base", metavar="PATH", help=LORA_BASE_HELP)
     add(loading, "--is_pretrained_checkpoint", action="store_true", help=argparse.SUPPRESS)
 
     emulator = parser.add_argument_group("the emulated device")

@@ -1,6 +1,7 @@
 """The container of a `.mdl` checkpoint: its header and its checksums. It needs no torch, so preprocessing can use it."""
 
 import json
+import re
 import zlib
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from modelzoo.errors import InputError
 from modelzoo.os_errors import check_readable
 
 FORMAT_VERSION = 1
+LORA_FORMAT_VERSION = 2  # only for files with adapters, which a reader of format 1 would take for other weights
 
 
 class DamagedCheckpoint(InputError):
@@ -24,6 +26,12 @@ class DamagedCheckpoint(InputError):
 
 def checksum(data: bytes | memoryview) -> str:
     return f"{zlib.crc32(data):08x}"
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Oldest first, by the step in the name: times change when a file is copied."""
+    matches = (re.fullmatch(r"checkpoint_(\d+)\.mdl", path.name) for path in folder.glob("checkpoint_*.mdl"))
+    return [folder / match[0] for match in sorted(filter(None, matches), key=lambda match: int(match[1]))]
 
 
 class MdlFile:
@@ -43,10 +51,10 @@ class MdlFile:
             raise DamagedCheckpoint(self.path, "its header does not match its checksum")
         self.header: dict[str, Any] = json.loads(text)
         self.fingerprint: str = metadata["crc32"]  # covers every tensor's checksum
-        if self.header["version"] > FORMAT_VERSION:
+        if self.header["version"] > LORA_FORMAT_VERSION:
             raise InputError(
                 f"{path} has format {self.header['version']}, from modelzoo {self.header['written_by']}; "
-                f"this release reads up to {FORMAT_VERSION}. Upgrade modelzoo."
+                f"this release reads up to {LORA_FORMAT_VERSION}. Upgrade modelzoo."
             )
 
     @cached_property

@@ -10,6 +10,7 @@ from modelzoo.common.checkpoints.conversion import Architecture, Conversion
 from modelzoo.common.data.info import DataInfo
 from modelzoo.common.params import Params, Section
 from modelzoo.common.pytorch.generation import NextLogits
+from modelzoo.common.pytorch.lora import VendorClasses
 from modelzoo.common.pytorch.optim.groups import RateGroups
 from modelzoo.errors import InputError
 
@@ -84,6 +85,7 @@ class ModelOffer:
     conversion: Conversion | None
     head_prefixes: tuple[str, ...]  # of the weights that belong to one task
     rate_groups: RateGroups
+    vendor_classes: VendorClasses
     loss_count: LossCount | None
     use_data: Callable[[DataInfo], None] | None
     predict: Callable[[Any], Any] | None
@@ -101,6 +103,7 @@ class ModelOffer:
             conversion=getattr(model, "conversion", None),
             head_prefixes=tuple(getattr(model, "head_prefixes", ())),
             rate_groups=RateGroups(getattr(model, "lr_groups", {}), getattr(model, "lr_factors", {})),
+            vendor_classes=getattr(model, "vendor_classes", {}),
             loss_count=method("loss_count"),
             use_data=method("use_data"),
             predict=method("predict"),

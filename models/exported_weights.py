@@ -1,5 +1,6 @@
 """A model's weights as transformers stores them: under its names, in one safetensors file or several with an index."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,19 @@ from modelzoo.files import write_json
 MAX_SHARD_GB = 2.0
 
 
-def their_weights(model: Any, conversion: Conversion) -> tuple[dict[str, Tensor], InputError | None]:
-    """The weights, and the error for the first that has no counterpart. Only those whose rows move are copies."""
+def their_weights(
+    model: Any, conversion: Conversion, weights: Mapping[str, Tensor] | None = None
+) -> tuple[dict[str, Tensor], InputError | None]:
+    """The weights, and the error for the first that has no counterpart. Only those whose rows move are copies.
+
+    `weights` take the place of the model's own, among which a tied one comes once, as transformers wants.
+    """
     names = conversion.hugging_face
     assert names is not None
     tensors: dict[str, Tensor] = {}
     waiting: dict[str, list[Tensor]] = {}  # for the others that are interleaved with them
     refusal = None
-    for name, weight in model.named_parameters():  # a tied weight comes once, as transformers wants
+    for name, weight in model.named_parameters() if weights is None else weights.items():
         try:
             renamed = names.theirs(name, conversion.export_weight(model, name, weight.detach()))
         except InputError as error:

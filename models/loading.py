@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from modelzoo.common.checkpoints.base import WithBase, with_base
 from modelzoo.common.checkpoints.conversion import Converted, converted
 from modelzoo.common.checkpoints.file import Checkpoint
 from modelzoo.common.checkpoints.foreign import Foreign, open_foreign
@@ -18,8 +20,11 @@ from modelzoo.common.checkpoints.weights import WeightsDiffer, load_weights
 from modelzoo.common.model_spec import ModelFn, ModelOffer, ModelSpec
 from modelzoo.common.params import Params, load_params
 from modelzoo.common.params.load import Source, as_params
+from modelzoo.common.params.lora import read_lora
 from modelzoo.common.params.view import plain
+from modelzoo.common.pytorch.lora import add_lora
 from modelzoo.common.trainer.starting import start_at
+from modelzoo.console import log
 from modelzoo.errors import InputError
 from modelzoo.models.catalog import model_folder
 from modelzoo.models.recognition import model_name
@@ -48,7 +53,9 @@ class _SkipDraws(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def open_model(source: str, params: Source | None = None, model_fn: ModelFn | None = None) -> Opened:
+def open_model(
+    source: str, params: Source | None = None, model_fn: ModelFn | None = None, lora_base: str | None = None
+) -> Opened:
     stored, given = open_source(source), _given_params(params)
     base = _stored_params(stored, has_others=bool(given))
     merged = {**base, **plain(given)}
@@ -58,11 +65,18 @@ def open_model(source: str, params: Source | None = None, model_fn: ModelFn | No
     spec = ModelSpec.of(model_fn or model_folder(str(name)).module("model").build_model)
     if isinstance(stored, Foreign) and stored.kind == "hugging_face":
         merged["model"] = _hugging_face_keys(spec, stored) | merged["model"]
-    # A user's model may draw tensors that its checkpoint does not hold, so only ours skip their draws.
-    with torch.random.fork_rng(devices=[]), _SkipDraws() if name else torch.device("cpu"):
-        model = spec.build(Params(merged | (_without_data(base, given) if name else {}), given.problems))
+    lora = read_lora(merged["model"], given.problems)
+    given.problems.raise_errors()
+    with torch.random.fork_rng(devices=[]):
+        # A user's model may draw tensors that its checkpoint does not hold, so only ours skip their draws.
+        with _SkipDraws() if name else torch.device("cpu"):
+            model = spec.build(Params(merged | (_without_data(base, given) if name else {}), given.problems))
+        add_lora(model, lora, ModelOffer.of(model).vendor_classes)
 
-    weights = stored if isinstance(stored, Checkpoint) else _without_other_heads(model, stored)
+    convert = partial(_without_other_heads, model)
+    weights = with_base(stored, convert, lora_base) if isinstance(stored, Checkpoint) else convert(stored)
+    if lora_base and not isinstance(weights, WithBase):
+        log.info("%s has no LoRA base, so lora_base has no effect.", stored.path)
     try:
         load_weights(model, weights)
     except WeightsDiffer as error:
@@ -72,6 +86,29 @@ def open_model(source: str, params: Source | None = None, model_fn: ModelFn | No
         fix = "Name the code that made them." if model_fn else fix
         raise InputError(f"{error.problem} {fix}") from error
     return Opened(model.eval(), merged, weights)
+
+
+def verify_base(checkpoint: Checkpoint, lora_base: str | None = None) -> bool:
+    """Check a LoRA checkpoint's base against its fingerprint. False if that needs the user's own code."""
+    try:
+        spec = ModelSpec.of(model_folder(model_name(checkpoint, {})).module("model").build_model)
+    except InputError:
+        spec = None
+
+    def convert(foreign: Foreign) -> Converted:
+        if spec is None:
+            raise _NeedsOwnCode
+        return converted(foreign, str(spec.class_name), spec.conversion, None)
+
+    try:
+        with_base(checkpoint, convert, lora_base).verify()
+    except _NeedsOwnCode:
+        return False
+    return True
+
+
+class _NeedsOwnCode(Exception):
+    """Only a model's code says what its weights are called in other formats."""
 
 
 def _given_params(params: Source | None) -> Params:

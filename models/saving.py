@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from tokenizers.processors import TemplateProcessing
 
 from modelzoo.common.checkpoints import file
+from modelzoo.common.checkpoints.conversion import Conversion
 from modelzoo.common.data.tokenizer import Tokenizer
 from modelzoo.common.model_spec import ModelOffer
 from modelzoo.common.pytorch.generation_config import GENERATION_CONFIG, GenerationConfig
@@ -32,11 +35,8 @@ def write_hugging_face(
     opened: Opened, assets: dict[str, str], folder: Path, dtype: str = "float32", max_shard_gb: float = MAX_SHARD_GB
 ) -> None:
     model = opened.model
-    conversion = ModelOffer.of(model).conversion
-    if conversion and conversion.exported_type:
-        conversion = conversion.for_model_type(conversion.exported_type(model.config))
-    if not (conversion and conversion.hugging_face and conversion.to_config):
-        raise InputError(f"transformers has no counterpart of {type(model).__name__}. For our format, end DST in .mdl.")
+    conversion = export_conversion(model)
+    assert conversion.to_config
     tensors, refusal = their_weights(model, conversion)
     config = conversion.to_config(model, tensors)  # its refusal names the key, so it goes first
     if refusal:
@@ -46,10 +46,7 @@ def write_hugging_face(
         config["id2label"] |= dict(zip(config["id2label"], json.loads(assets.get("labels.json", "[]")), strict=False))
         config["label2id"] = {label: index for index, label in config["id2label"].items()}
 
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
+    with new_folder(folder) as partial:
         if "tokenizer.json" in assets:
             ids = _write_tokenizer(assets, config, partial)
             config |= {key: index for key, index in ids.items() if config.get(key) is None}
@@ -59,6 +56,26 @@ def write_hugging_face(
             config |= _write_generation_config(assets, config, partial)
         write_json(partial / "config.json", config)
         write_weights(tensors, partial, dtype, max_shard_gb)
+
+
+def export_conversion(model: Any) -> Conversion:
+    """The one that writes this model for transformers."""
+    conversion = ModelOffer.of(model).conversion
+    if conversion and conversion.exported_type:
+        conversion = conversion.for_model_type(conversion.exported_type(model.config))
+    if not (conversion and conversion.hugging_face and conversion.to_config):
+        raise InputError(f"transformers has no counterpart of {type(model).__name__}. For our format, end DST in .mdl.")
+    return conversion
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yield a temporary folder that becomes `folder` only if the block finishes."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
         partial.replace(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

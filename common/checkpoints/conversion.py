@@ -214,6 +214,8 @@ def vendor_block(ours: str, theirs: str) -> dict[str, str | tuple[str, ...]]:
     ours, theirs = f"{ours}.layers.#", f"{theirs}.layers.#"
     rows: dict[str, str | tuple[str, ...]] = {}
     for attention in ("self_attn", "multihead_attn"):
+        for x in "qkv":  # each has a LoRA adapter of its own, though their weights are stacked
+            rows[f"{ours}.{attention}.{x}_proj.lora_*"] = f"{theirs}.{attention}.proj_{x}_dense_layer.lora_*"
         rows[f"{ours}.{attention}.in_proj_*"] = tuple(f"{theirs}.{attention}.proj_{x}_dense_layer.*" for x in "qkv")
         rows[f"{ours}.{attention}.out_proj.*"] = f"{theirs}.{attention}.proj_output_dense_layer.*"
     return rows | {

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from modelzoo import __version__
 from modelzoo.common.checkpoints import nested
-from modelzoo.common.mdl_file import FORMAT_VERSION, MdlFile, checksum
+from modelzoo.common.mdl_file import FORMAT_VERSION, LORA_FORMAT_VERSION, MdlFile, checksum
+from modelzoo.common.pytorch.lora import is_adapter_weight
 from modelzoo.errors import InputError
 from modelzoo.files import atomic
 
@@ -33,6 +34,16 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 def tensor_checksum(tensor: Tensor) -> str:
     return checksum(_bytes_of(tensor))
+
+
+def description_of(tensor: Tensor) -> list[Any]:
+    """Its type, shape and checksum, as the header lists them."""
+    _check_tensor(tensor)
+    return [_DTYPES[str(tensor.dtype).removeprefix("torch.")], list(tensor.shape), tensor_checksum(tensor)]
+
+
+def dtype_named(stored: str) -> torch.dtype:
+    return next(getattr(torch, name) for name, code in _DTYPES.items() if code == stored)
 
 
 def _check_tensor(tensor: Tensor, name: str = "A tensor") -> None:
@@ -79,10 +90,12 @@ def write(
         entries[name] = {"dtype": _DTYPES[dtype], "shape": list(tensor.shape), "data_offsets": [offset, offset + size]}
         offset += size
     checksums = dict.fromkeys(entries, checksum(b""))  # of fixed width, so the header can be rewritten in place
+    has_lora = "base" in description or any(map(is_adapter_weight, description["weights"]))
+    version = LORA_FORMAT_VERSION if has_lora else FORMAT_VERSION
 
     def header() -> bytes:
         layout = {name: [entry["dtype"], entry["shape"], checksums[name]] for name, entry in entries.items()}
-        text = json.dumps({"version": FORMAT_VERSION, "written_by": __version__, **description, "tensors": layout})
+        text = json.dumps({"version": version, "written_by": __version__, **description, "tensors": layout})
         encoded = json.dumps({"__metadata__": {"modelzoo": text, "crc32": checksum(text.encode())}, **entries}).encode()
         encoded += b" " * (-len(encoded) % 8)
         return struct.pack("<Q", len(encoded)) + encoded
@@ -122,9 +135,15 @@ class Checkpoint(MdlFile):
         return self.state("params") or {}
 
     @property
+    def in_base(self) -> dict[str, list[Any]]:
+        """The tensors that a LoRA run has left to its base, each with its description. `with_base` can read them."""
+        return self.header.get("base", {}).get("tensors", {})
+
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of each weight, under each of its names."""
-        return {name: tuple(self.header["tensors"][stored][1]) for name, stored in self.header["weights"].items()}
+        tensors = self.header["tensors"] | self.in_base
+        return {name: tuple(tensors[stored][1]) for name, stored in self.header["weights"].items()}
 
     def weight(self, name: str) -> Tensor:
         return self.tensor(self.header["weights"][name])
@@ -141,6 +160,9 @@ class Checkpoint(MdlFile):
         return _StoredDict(self.header["state"][key]["dict"], self.tensor)
 
     def tensor(self, name: str) -> Tensor:
+        if name in self.in_base:
+            base = self.header["base"]["location"]
+            raise InputError(f"{self.path} leaves {name} to its base, {base}. Open it with modelzoo.models.load.")
         dtype, mapped = self._read(name, "pt")
         tensor = mapped.clone()
         self._verify(name, dtype, tensor.shape, _bytes_of(tensor))

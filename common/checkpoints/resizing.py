@@ -1,6 +1,6 @@
 """Stored weights, fitted to a model that has more tokens or other classes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -24,6 +24,11 @@ class Resized:
     def is_changed(self) -> bool:
         return bool(self._changes) or self.shapes != self.source.shapes
 
+    @property
+    def changed(self) -> Collection[str]:
+        """The weights that get other rows."""
+        return self._changes.keys()
+
     def leave_out(self, names: Iterable[str]) -> None:
         for name in names:
             del self.shapes[name]
@@ -31,6 +36,11 @@ class Resized:
     def grow(self, name: str, rows: int, kept_last: int) -> None:
         """Lengthen a table to `rows`. The new ones come before its `kept_last` last rows."""
         self._change(name, rows, partial(_grown, rows=rows, kept_last=kept_last))
+
+    def grow_columns(self, name: str, columns: int, kept_last: int) -> None:
+        """The same for a matrix with a column for each token."""
+        self.shapes[name] = (self.shapes[name][0], columns)
+        self._changes[name] = lambda matrix: _grown(matrix.T, columns, kept_last).T
 
     def pick(self, name: str, rows: Sequence[int | None]) -> None:
         """Make each row a stored one, or zeros where `rows` has None."""

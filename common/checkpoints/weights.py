@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from modelzoo.common.checkpoints.file import Checkpoint, collect
+from modelzoo.common.pytorch.lora import is_adapter_weight
 from modelzoo.console import log
 from modelzoo.errors import InputError, count
 
@@ -43,16 +44,17 @@ def load_weights(
     *,
     strict: bool = True,
     heads: tuple[str, ...] = (),
-) -> None:
-    """Copy the weights in, one at a time.
+) -> list[str]:
+    """Copy the weights in, one at a time. Returns the names of those that the source did not give.
 
     Weights whose names start with one of `heads` belong to one task, so they may be absent on either side. Without
-    `strict` any may be.
+    `strict` any may be. A source without LoRA adapters leaves the model's as they start, which changes nothing.
     """
     entries = model.state_dict(keep_vars=True)
     own = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
     shapes = source.shapes
     shared = [name for name in own if name in shapes]
+    adapters = list(filter(is_adapter_weight, shapes))
     if own and not shared:
         raise WeightsDiffer(
             f"No weight in {source.path} matches the model: it has {some(shapes)}, and the model has {some(own)}.",
@@ -68,7 +70,15 @@ def load_weights(
         )
     covered = {id(own[name]): name for name in shared}  # a tied weight is loaded once
     missing = [name for name, tensor in own.items() if id(tensor) not in covered]
+    if not adapters:
+        missing = [name for name in missing if not is_adapter_weight(name)]
     unused = [name for name in shapes if name not in own]
+    if dropped := [name for name in adapters if name not in own and not name.startswith(heads)]:
+        raise WeightsDiffer(
+            f"{source.path} has LoRA adapters that the model lacks: {some(dropped)}.",
+            "Give the model the lora_params that they were trained with, or merge them first: "
+            f"modelzoo convert {source.path} merged.mdl",
+        )
     for names, sides in ((missing, "the model and not in {}"), (unused, "{} and not in the model")):
         if strict and (refused := [name for name in names if not name.startswith(heads)]):
             raise WeightsDiffer(f"{some(refused)}: in {sides.format(source.path)}.")
@@ -97,6 +107,7 @@ def load_weights(
     else:  # the model shapes its own state dict, so it has to read it back too
         extra = (source.state("model_extra") if isinstance(source, Checkpoint) else None) or {}
         model.load_state_dict({name: source.weight(name) for name in shared} | extra, strict=False)
+    return missing
 
 
 Layout = dict[str, tuple[str, tuple[int, ...]]]  # by a weight's name: its first name if it is tied, and its shape

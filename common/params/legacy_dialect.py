@@ -54,7 +54,7 @@ NO_EFFECT = {
 } | dict.fromkeys(DATA_SECTIONS, "use_worker_cache use_multiple_workers")
 _INSTEAD = {"optimizer.epsilon": "eps", "runconfig.save_checkpoint_steps": "checkpoint_steps"}
 _INSTEAD |= {"runconfig.save_checkpoints_steps": "checkpoint_steps", "optimizer.use_bias_correction": "correct_bias"}
-_CHANGE_TRAINING = ("lora_params", "compression", "selective_grad")
+_CHANGE_TRAINING = ("compression", "selective_grad")
 
 
 def check_layout(data: dict[str, Any], problems: Problems) -> None:

@@ -57,6 +57,8 @@ class RunConfig(Section):
     """`model` takes only the weights from `checkpoint_path` and starts at step 0. Also a comma list of states."""
     disable_strict_checkpoint_loading: bool = False
     """Allow weights that only the model, or only the checkpoint, has."""
+    lora_base: str | None = None
+    """Where the base of a LoRA checkpoint now is, if it has moved."""
 
     validate_only: bool = False
     """Check the model for the emulated device, and stop."""

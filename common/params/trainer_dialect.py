@@ -40,13 +40,14 @@ INIT_VALUES = {"device": "runconfig.target_device"} | _under("runconfig", "model
 _MICRO_BATCH = "csx.performance.micro_batch_size"
 _SWITCHES = {"CheckLoss": "runconfig.check_loss_values", "ComputeNorm": "optimizer.log_summaries"}
 _CALLBACK_KEYS = {
+    "Lora": {"lora_params": ["model.lora_params"]},
     "KeepNCheckpoints": {"n": ["runconfig.max_checkpoints"]},
     "LoadCheckpointStates": {"load_checkpoint_states": ["runconfig.load_checkpoint_states"]},
     "ScopedTrainFlags": {_MICRO_BATCH: ["train_input.micro_batch_size"]},
     "ScopedValidateFlags": {_MICRO_BATCH: ["eval_input.micro_batch_size"]},
     "GlobalFlags": {_MICRO_BATCH: ["train_input.micro_batch_size", "eval_input.micro_batch_size"]},
 }
-_CHANGE_TRAINING = ("Lora", "WeightCompression", "SelectiveGrad")
+_CHANGE_TRAINING = ("WeightCompression", "SelectiveGrad")
 _ONLY_REPORT = (
     *("LogOptimizerParamGroup", "ModelEvalMetrics", "RateProfiler", "DurationProfiler", "ModelZooParamsMetadata"),
     *("FlopUtilization", "SavePerformanceData", "DumpAvailableTensorNames", "SamplesStreamedInfo", "LogSparsity"),
@@ -246,6 +247,8 @@ class _Translation:
         if name in _SWITCHES:
             self.put(_SWITCHES[name], name, arguments is not None)
             self.problems.no_effect += [f"{name}.{key}" for key in arguments or ()]
+        elif name == "Lora" and arguments == {}:
+            self.problems.error(name, "Lora needs `lora_params`, such as {r: 8, alpha: 16}. Add them, or remove it.")
         elif name in _CALLBACK_KEYS:
             for key, value in (arguments or {}).items():
                 if key in _CALLBACK_KEYS[name]:

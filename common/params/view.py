@@ -9,7 +9,7 @@ from modelzoo.common.params.problems import Problem, Problems
 from modelzoo.errors import InputError, nearest
 
 # Keys that sit in a user's sections and that the harness itself acts on.
-HARNESS_KEYS = {"model": ("name", "mixed_precision", "fp16_type")} | {
+HARNESS_KEYS = {"model": ("name", "mixed_precision", "fp16_type", "lora_params")} | {
     name: ("micro_batch_size",) for name in SECTIONS if name.endswith("_input")
 }
 

@@ -51,6 +51,8 @@ def to_trainer_dialect(params: Mapping[str, Any]) -> dict[str, Any]:
     if "precision" in init:  # in this dialect the part alone would switch mixed precision on
         init["precision"].setdefault("enabled", False)
 
+    if lora_params := sections.get("model", {}).pop("lora_params", None):
+        init["callbacks"] = [{"Lora": {"lora_params": lora_params}}]
     init["model"] = sections.pop("model", {})
     init |= _optimizer_and_schedulers(sections.pop("optimizer", {}))
     trainer: dict[str, Any] = {"init": init}

@@ -1,5 +1,7 @@
 """The output layer of a language model."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,6 +10,7 @@ from modelzoo.common.pytorch.layers import Initializer, linear_cross_entropy
 from modelzoo.common.pytorch.layers.initializers import initialize
 from modelzoo.common.pytorch.metrics import AccuracyMetric, PerplexityMetric
 from modelzoo.device import kernels
+from modelzoo.device.kernels.cross_entropy import LowRank
 
 __all__ = ["VocabularyHead", "mean_over"]
 
@@ -22,6 +25,8 @@ class VocabularyHead(nn.Module):
 
     `tied_to` shares an embedding's weight. `metric_names`, for accuracy and perplexity, switch those on in eval mode.
     """
+
+    low_rank: Callable[[Tensor], LowRank] | None = None  # set by LoRA: the two factors of its update to the logits
 
     def __init__(
         self,
@@ -46,15 +51,21 @@ class VocabularyHead(nn.Module):
         self, hidden: Tensor, labels: Tensor | None = None, mask: Tensor | None = None, scale: Tensor | float = 1.0
     ) -> Tensor:
         """The logits; or `scale` times the cross-entropy summed where `mask` is 1."""
+        update = self.low_rank(hidden) if self.low_rank else None
         if labels is None:
-            return kernels.linear(hidden, self.weight, self.bias)
+            return _updated(kernels.linear(hidden, self.weight, self.bias), update)
         mask = labels >= 0 if mask is None else mask
         if self.training:
-            return linear_cross_entropy(hidden, self.weight, self.bias, labels, mask * scale, self.label_smoothing)
-        logits = F.linear(hidden, self.weight, self.bias)
+            shares = mask * scale
+            return linear_cross_entropy(hidden, self.weight, self.bias, labels, shares, self.label_smoothing, update)
+        logits = _updated(F.linear(hidden, self.weight, self.bias), update)
         labels = labels.long().masked_fill(mask == 0, 0)
         total = (F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="none") * mask.flatten()).sum()
         if self.accuracy and self.perplexity:
             self.accuracy(labels, logits.argmax(-1), mask)
             self.perplexity(labels, total, mask)
         return total * scale
+
+
+def _updated(logits: Tensor, update: LowRank | None) -> Tensor:
+    return logits if update is None else logits.add_(F.linear(*update))

@@ -1,9 +1,12 @@
 """What has changed since a checkpoint, so that no run passes for another."""
 
+import json
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from modelzoo.common.checkpoints import Checkpoint
+from modelzoo.common.params.lora import LORA_KEY
 from modelzoo.common.params.problems import KeyPath, dotted
 from modelzoo.common.params.runconfig import RunConfig
 from modelzoo.common.trainer.inputs import Inputs
@@ -53,6 +56,17 @@ def check_resume(spec: RunSpec, checkpoint: Checkpoint, changes: Changes) -> Non
                 f"model.{key} changes the model's shape, and differs from {checkpoint.path} ({change}). "
                 "Put it back, or start afresh in another --model_dir."
             )
+    before = checkpoint.params.get("model", {}).get(LORA_KEY)
+    if spec.trains and spec.lora and not before:
+        raise InputError(
+            f"{checkpoint.path} was trained without LoRA, so its run cannot go on with it. To fine-tune its weights, "
+            "pass it as --checkpoint_path with --load_checkpoint_states model, in another --model_dir."
+        )
+    if spec.trains and before and not spec.lora:
+        raise InputError(
+            f"{checkpoint.path} was trained with LoRA, so its run cannot go on without. Add --set "
+            f"model.{LORA_KEY}={shlex.quote(json.dumps(before))}, or start afresh in another --model_dir."
+        )
     if changes and spec.trains:
         log.info("Params changed since the checkpoint:%s", listed(changes))
 

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from modelzoo.common.checkpoints import Checkpoint, file
 from modelzoo.common.checkpoints.weights import layout_of, load_weights, some, stored_layout
-from modelzoo.common.data.info import DataInfo
 from modelzoo.common.trainer import saving
 from modelzoo.common.trainer.callbacks import Callback, callback_names
 from modelzoo.common.trainer.edits import Edits, reshaped_by_callbacks
 from modelzoo.common.trainer.optimization import CALLBACKS_OWN, Optimization
-from modelzoo.common.trainer.run import Run
+from modelzoo.common.trainer.run import Loaded, Run
 from modelzoo.common.trainer.starting import checkpoint_path
 from modelzoo.common.trainer.state import CallbackStates, OptimizerState, RandomState, Stateful
 from modelzoo.console import log
@@ -33,12 +32,14 @@ class Checkpointing:
     def __init__(
         self,
         run: Run,
-        info: DataInfo,
+        loaded: Loaded,
         optimization: Optimization,
         callbacks: Sequence[Callback],
         others: dict[str, Stateful],
     ) -> None:
-        self.run, self.info, self.optimization, self.callbacks = run, info, optimization, callbacks
+        self.run, self.info, self.optimization, self.callbacks = run, loaded.info, optimization, callbacks
+        self.lora = loaded.lora
+        self.base = loaded.lora.base if loaded.lora else None
         self.source = run.start.source if isinstance(run.start.source, Checkpoint) else None
         stored_names = self.source.state("run", "callbacks") if self.source else None
         self.callback_states = CallbackStates(callbacks, stored_names)
@@ -82,7 +83,7 @@ class Checkpointing:
                 f"A callback had added, renamed, replaced or tied weights in {source.path}, and this run's model "
                 f"differs in {some(differing)}. Make the same change in on_train_start, also when trainer.step is above 0."
             )
-        load_weights(self.run.model, source, self.run.device.weights.write)
+        load_weights(self.run.model, self.run.open_weights(source), self.run.device.weights.write)
 
     def _check_callbacks_optimizer(self, source: Checkpoint) -> None:
         stored, name = source.state("run", "optimizer"), self.optimization.name
@@ -128,7 +129,7 @@ class Checkpointing:
 
         if run.device.ranks.leads and not self.is_saved(step):
             saving.set_aside_damaged(path)
-        saving.write_checkpoint(run.device, self._state(step, last_step, evaluation), path, check_weight)
+        saving.write_checkpoint(run.device, self._state(step, last_step, evaluation), self.base, path, check_weight)
         self.newest = path
         if failure := self.callback_states.failure:
             log.warning("%s was written without the state of one callback.", path)
@@ -144,7 +145,7 @@ class Checkpointing:
     ) -> None:
         """For after a hook that was called with the checkpoint already written."""
         path = checkpoint_path(self.run.spec.model_dir, step)
-        if saving.is_out_of_date(self.run.device, self._state(step, last_step, evaluation), path):
+        if saving.is_out_of_date(self.run.device, self._state(step, last_step, evaluation), self.base, path):
             self.save(step, last_step, evaluation, advice)
 
     def is_saved(self, step: int) -> bool:
@@ -168,6 +169,7 @@ class Checkpointing:
                 "evaluation": evaluation,
                 "callbacks": callback_names(self.callbacks),
                 "edits": self.edits.state_dict(),
+                **({"lora": self.lora.state_dict()} if self.lora else {}),
             },
             **{key: part.state_dict() for key, part in self.parts.items()},
         }

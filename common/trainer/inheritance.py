@@ -17,10 +17,13 @@ from modelzoo.common.checkpoints.foreign import Foreign, open_foreign
 from modelzoo.common.checkpoints.stored_model import StoredModel
 from modelzoo.common.data.auto_sizes import classes_in
 from modelzoo.common.data.manifest import read_manifest
+from modelzoo.common.mdl_file import checkpoints_in
 from modelzoo.common.model_spec import ModelSpec
 from modelzoo.common.params import Params, Section
+from modelzoo.common.params.lora import LORA_KEY, LoraConfig
 from modelzoo.common.params.runconfig import RunConfig
-from modelzoo.common.trainer.starting import checkpoints_in, named_paths, newest_readable
+from modelzoo.common.params.view import plain
+from modelzoo.common.trainer.starting import named_paths, newest_readable
 from modelzoo.errors import InputError
 
 _SHIPPED = (Path(modelzoo.__file__).parent / "configs").resolve()
@@ -34,6 +37,7 @@ class Inheritance:
     stored: StoredModel
     is_new_task: bool  # the run trains these weights from step 0, perhaps on other classes
     continues_folder: bool = False  # they are those of the run that `model_dir` holds, and it trains on
+    gives_lora: bool = False  # the run's `lora_params` are completed from the stored ones
     # By a model key: the shipped value, and the one in its place.
     replaced: dict[str, tuple[Any, Any]] = field(default_factory=dict)
     # By a path such as `model.num_heads`: the user's value, and the stored one.
@@ -66,7 +70,27 @@ def inherit(
         )
         section.take_head(folders(["train_input"]))
         section.take_input_keys()
+    # A folder's own run gets them only if it began so. Otherwise a run without LoRA could pass for the one with it.
+    began_so = isinstance(source, Checkpoint) and source.state("run", "lora", "is_inherited")
+    if began_so or not inheritance.continues_folder:
+        _take_lora(params["model"], inheritance)
     return inheritance
+
+
+def _take_lora(section: dict[str, Any], inheritance: Inheritance) -> None:
+    """Stored adapters mean nothing without their `lora_params`. The user's own keys win, as elsewhere."""
+    if not (stored := plain(inheritance.stored.settings.get(LORA_KEY))):
+        return
+    inheritance.gives_lora = True
+    own = section.setdefault(LORA_KEY, stored)
+    if own and isinstance(own, dict) and isinstance(stored, dict):
+        section[LORA_KEY] = stored | own
+        for key in ("r", "alpha", "target_modules", "fan_in_fan_out"):
+            meant = stored.get(key, LoraConfig.model_fields[key].default)
+            if own.get(key, meant) != meant:
+                inheritance.contradicted[f"model.{LORA_KEY}.{key}"] = own[key], meant
+    elif own != stored:
+        inheritance.contradicted[f"model.{LORA_KEY}"] = own, stored
 
 
 def _source(config: RunConfig, params: Params) -> tuple[Checkpoint | Foreign | None, bool]:

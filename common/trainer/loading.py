@@ -1,5 +1,6 @@
 """Loading stored weights into a run's model: added tokens grow the tables, and a head's rows follow their classes."""
 
+import shlex
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -52,33 +53,41 @@ def load_into(
     classes: RunClasses,
     *,
     is_resumed: bool,
-) -> None:
-    """Load all that fits. A new run may have a head of its own, and a resumed one must be the same model."""
+) -> list[str]:
+    """Load all that fits. A new run may have a head of its own, and a resumed one must be the same model.
+
+    Returns the names of the weights that are new, or have other rows than the stored ones.
+    """
     inheritance, architecture = spec.inheritance, spec.model.architecture
     heads = () if is_resumed else ModelOffer.of(model).head_prefixes
-    fitted: WeightSource = source
+    resized = Resized(source)
     shapes = {name: tuple(weight.shape) for name, weight in model.state_dict().items() if isinstance(weight, Tensor)}
     if inheritance and architecture is None:
         _refuse_moved_classes(source, shapes, heads, inheritance, classes)
     if inheritance and architecture and not (is_resumed and spec.trains):
-        resized = Resized(source)
         _grow_tables(resized, shapes, architecture, inheritance)
         _fit_head(resized, shapes, spec, architecture, inheritance, classes)
         heads += architecture.class_layer if inheritance.is_new_task else ()
-        fitted = resized if resized.is_changed else source
+    fitted = resized if resized.is_changed else source
     try:
-        load_weights(model, fitted, write, strict=not spec.config.disable_strict_checkpoint_loading, heads=heads)
+        new = load_weights(model, fitted, write, strict=not spec.config.disable_strict_checkpoint_loading, heads=heads)
     except WeightsDiffer as error:
         if isinstance(source, Checkpoint) and reshaped_by_callbacks(source):
             raise InputError(
                 f"A callback added, renamed or replaced weights of the model in {source.path}. To use them outside "
                 "that training run, make the same change in model_fn."
             ) from error
-        if inheritance and inheritance.contradicted:
+        if inheritance and inheritance.contradicted and not _drops_lora(spec):
             raise _contradiction(inheritance) from error
         raise InputError(f"{error.problem} {_fix(error, is_resumed, spec.trains)}") from error
     if inheritance:
         _warn_of_contradictions(inheritance)
+    return [*new, *resized.changed]
+
+
+def _drops_lora(spec: RunSpec) -> bool:
+    """Whether the params switch the stored adapters off. Then the better advice is to merge them."""
+    return bool(spec.inheritance and spec.inheritance.gives_lora and not spec.lora)
 
 
 def _warn_of_contradictions(inheritance: Inheritance) -> None:
@@ -103,7 +112,7 @@ def _fix(error: WeightsDiffer, is_resumed: bool, trains: bool) -> str:
 def _contradiction(inheritance: Inheritance) -> InputError:
     differences = inheritance.contradicted.items()
     lines = [f"{key} is {_shown(own)}, and it has {_shown(stored)}" for key, (own, stored) in differences]
-    flags = " ".join(f"--set {key}={_shown(stored)}" for key, (_, stored) in differences)
+    flags = " ".join(f"--set {key}={_as_argument(stored)}" for key, (_, stored) in differences)
     listing = "\n  ".join(lines)
     return InputError(
         f"The params contradict {inheritance.stored.path}:\n  {listing}\n"
@@ -115,7 +124,16 @@ def _shown(value: object) -> str:
     """As a params file, and `--set`, would have it."""
     if value is None or isinstance(value, bool):
         return "null" if value is None else str(value).lower()
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {_shown(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(_shown, value))}]"
     return str(value).replace(" ", "").replace("'", "")
+
+
+def _as_argument(value: object) -> str:
+    text = _shown(value)
+    return shlex.quote(text) if " " in text else text
 
 
 def _refuse_moved_classes(
@@ -129,11 +147,16 @@ def _refuse_moved_classes(
 
 
 def _grow_tables(source: Resized, shapes: Shapes, architecture: Architecture, inheritance: Inheritance) -> None:
-    added = 0
+    added, spare_rows = 0, inheritance.stored.settings.get(architecture.spare_rows or "", 0)
     for name in source.shapes.keys() & shapes.keys():
         stored, wanted = source.shapes[name], shapes[name]
-        if name.startswith(architecture.token_tables) and stored[1:] == wanted[1:] and stored[0] < wanted[0]:
-            source.grow(name, wanted[0], inheritance.stored.settings.get(architecture.spare_rows or "", 0))
+        if not name.startswith(architecture.token_tables):
+            continue
+        if _is_rank_first(name):
+            if stored[0] == wanted[0] and stored[1] < wanted[1]:
+                source.grow_columns(name, wanted[1], spare_rows)
+        elif stored[1:] == wanted[1:] and stored[0] < wanted[0]:
+            source.grow(name, wanted[0], spare_rows)
             added = wanted[0] - stored[0]
     if added:
         say = log.info if inheritance.is_new_task else log.warning
@@ -142,6 +165,11 @@ def _grow_tables(source: Resized, shapes: Shapes, architecture: Architecture, in
             source.path,
             count(added, "row"),
         )
+
+
+def _is_rank_first(name: str) -> bool:
+    """The rows of an adapter's first factor are no tokens or classes."""
+    return name.endswith(".lora_A")
 
 
 def _fit_head(
@@ -181,14 +209,15 @@ def _fit_head(
             run.classes,
         )
         return
-    if any(shapes[name][0] < len(run.rows) or source.shapes[name][0] <= max(kept) for name in stored):
+    by_class = [name for name in stored if not _is_rank_first(name)]
+    if any(shapes[name][0] < len(run.rows) or source.shapes[name][0] <= max(kept) for name in by_class):
         source.leave_out(stored)
         log.warning(
             "The head of %s or the run's has one output for two classes, so an untrained one takes its place.",
             source.path,
         )
         return
-    for name in stored:
+    for name in by_class:
         source.pick(name, run.rows + [None] * (shapes[name][0] - len(run.rows)))
     if new := [str(name) for name, row in zip(run.classes.names, run.rows, strict=True) if row is None]:
         log.warning("The head of %s lacks %s, so it gains an untrained row for each.", source.path, ", ".join(new))

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from modelzoo.common.data.info import DataInfo
 from modelzoo.common.pytorch import summaries
 from modelzoo.common.trainer import randomness
 from modelzoo.common.trainer.batches import Batch, split, weigh, weighted_loss
@@ -24,7 +23,7 @@ from modelzoo.common.trainer.optimization import Optimization
 from modelzoo.common.trainer.profile import Profile
 from modelzoo.common.trainer.reporter import Reporter
 from modelzoo.common.trainer.results import recorded_evaluation
-from modelzoo.common.trainer.run import Run
+from modelzoo.common.trainer.run import Loaded, Run
 from modelzoo.common.trainer.signals import stop_requests
 from modelzoo.common.trainer.state import Stateful
 from modelzoo.common.trainer.stream import BatchStream
@@ -44,7 +43,7 @@ class Trainer:
     def __init__(
         self,
         run: Run,
-        info: DataInfo,
+        loaded: Loaded,
         reporter: Reporter,
         evaluator: Evaluator,
         callbacks: Sequence[Callback],
@@ -65,7 +64,7 @@ class Trainer:
         self.optimization = Optimization(self.device, self.recipe, run.offer.rate_groups)
         self.stepper = self.optimization.stepper
         others: dict[str, Stateful] = {"grad_scaler": self.stepper.loss_scale, "dataloader": self.stream}
-        self.checkpointing = Checkpointing(run, info, self.optimization, callbacks, others)
+        self.checkpointing = Checkpointing(run, loaded, self.optimization, callbacks, others)
         self.checkpointing.restore()
         self.profile = Profile(run.spec.model_dir, self.config.profile and self.device.ranks.leads)
 

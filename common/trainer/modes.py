@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from modelzoo.common.mdl_file import checkpoints_in
 from modelzoo.common.params import yaml_file
 from modelzoo.common.params.system_file import read_system
 from modelzoo.common.trainer.batches import nestable_batches
@@ -26,7 +27,7 @@ from modelzoo.common.trainer.results import Results
 from modelzoo.common.trainer.run import Run, build_run
 from modelzoo.common.trainer.run_spec import RunSpec
 from modelzoo.common.trainer.signals import requests_so_far, stop_if_asked
-from modelzoo.common.trainer.starting import Start, all_starts, checkpoints_in, evaluation_start, training_start
+from modelzoo.common.trainer.starting import Start, all_starts, evaluation_start, training_start
 from modelzoo.common.trainer.stream import dead_worker
 from modelzoo.console import log
 from modelzoo.device import Device, DeviceOptions, EmulatorOptions, open_device, optimizer_slots, publish_numerics
@@ -86,7 +87,7 @@ def _evaluate(run: Run, starts: Sequence[Start], reporter: Reporter) -> Results:
         evaluator.micro_batch_sizes = compile_workloads(run, evaluator.workloads()).limits
     _write_params(run)
     for start in starts:
-        info = run.load_weights(start)
+        info = run.load_weights(start).info
         run.device.start()
         if spec.mode == "predict":
             predict(run, evaluator, info)

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from modelzoo.common.checkpoints import Checkpoint
+from modelzoo.common.checkpoints.base import with_base
 from modelzoo.common.checkpoints.conversion import Converted, converted
-from modelzoo.common.checkpoints.foreign import open_foreign
+from modelzoo.common.checkpoints.foreign import Foreign, open_foreign
+from modelzoo.common.checkpoints.stored_model import StoredModel
 from modelzoo.common.checkpoints.weights import load_matching_weights
 from modelzoo.common.data.info import DataInfo
 from modelzoo.common.model_spec import ModelOffer
+from modelzoo.common.params.lora import LORA_KEY
 from modelzoo.common.params.runconfig import RunConfig
 from modelzoo.common.params.view import Tracked
 from modelzoo.common.pytorch.generation_config import GENERATION_CONFIG, with_stop_token
@@ -21,12 +23,20 @@ from modelzoo.common.trainer import changes, randomness
 from modelzoo.common.trainer.edits import reshaped_by_callbacks, warn_of_unapplied_edits
 from modelzoo.common.trainer.inputs import Inputs
 from modelzoo.common.trainer.loading import load_into, report_inheritance
+from modelzoo.common.trainer.lora import LoraTraining
 from modelzoo.common.trainer.run_classes import RunClasses, match_classes
 from modelzoo.common.trainer.run_spec import RunSpec
 from modelzoo.common.trainer.starting import Start
 from modelzoo.console import log
 from modelzoo.device import Device
 from modelzoo.errors import InputError
+
+
+class Loaded(NamedTuple):
+    """What follows from the weights that a run starts from."""
+
+    info: DataInfo  # what the ids mean, to the data and to those weights
+    lora: LoraTraining | None
 
 
 @dataclass(frozen=True)
@@ -54,25 +64,31 @@ class Run:
         """What the ids in the run's batches mean."""
         return self.inputs.info.with_classes(self.classes.classes)
 
-    def load_weights(self, start: Start) -> DataInfo:
-        """Load the weights, if there are any. Returns what the ids mean, to the data and to those weights."""
+    def open_weights(self, source: Checkpoint | str) -> Checkpoint | Converted:
+        """Under the model's names, and with those that a LoRA checkpoint leaves to its base."""
+
+        def convert(foreign: Foreign) -> Converted:
+            return converted(foreign, type(self.model).__name__, self.offer.conversion, self.offer.config)
+
+        if isinstance(source, str):
+            return convert(open_foreign(source))
+        return with_base(source, convert, self.spec.config.lora_base)
+
+    def load_weights(self, start: Start) -> Loaded:
+        """Load the weights, if there are any."""
         if start.source is None or "model" not in start.states:
-            return self.info
-        source: Checkpoint | Converted
-        if isinstance(start.source, str):
-            foreign = open_foreign(start.source)
-            source = converted(foreign, type(self.model).__name__, self.offer.conversion, self.offer.config)
-        else:
-            source = start.source
+            return Loaded(self.info, self._lora_training(None, []))
+        source = self.open_weights(start.source)
         stored = DataInfo(str(source.path), source.assets)
         if self.spec.mode == "eval_all":
             self._refuse_other_classes(stored)
-        write = self.device.weights.write
+            self._refuse_other_lora(source)
+        write, new = self.device.weights.write, []
         if isinstance(source, Checkpoint) and start.resumed and self.spec.trains and reshaped_by_callbacks(source):
             # The others exist only after `on_train_start`, and `Checkpointing` loads them then.
             load_matching_weights(self.model, source, write)
         else:
-            load_into(self.model, source, write, self.spec, self.classes, is_resumed=bool(start.resumed))
+            new = load_into(self.model, source, write, self.spec, self.classes, is_resumed=bool(start.resumed))
         if isinstance(source, Checkpoint) and not self.spec.trains:
             warn_of_unapplied_edits(source)
         info = self.info.with_model(stored)
@@ -83,7 +99,21 @@ class Run:
         log.info(
             "%s %s", "Resuming from" if start.resumed and self.spec.trains else "Loaded the weights of", source.path
         )
-        return info
+        return Loaded(info, self._lora_training(source, new))
+
+    def _lora_training(self, source: Checkpoint | Converted | None, new: list[str]) -> LoraTraining | None:
+        return LoraTraining(self.spec, self.device, source, new) if self.spec.lora and self.spec.trains else None
+
+    def _refuse_other_lora(self, source: Checkpoint | Converted) -> None:
+        """The model has been given the adapters of one of the checkpoints."""
+        if self.spec.inheritance is None:
+            return
+        first = self.spec.inheritance.stored
+        own = StoredModel.of(source if isinstance(source, Checkpoint) else source.foreign, self.offer.conversion)
+        if (own.settings.get(LORA_KEY) or None) != (first.settings.get(LORA_KEY) or None):
+            raise InputError(
+                f"{own.path} and {first.path} have different lora_params. Evaluate each with a command of its own."
+            )
 
     def _refuse_other_classes(self, stored: DataInfo) -> None:
         """The data has been matched to the classes of one of the checkpoints."""
@@ -108,9 +138,8 @@ def build_run(spec: RunSpec, device: Device, start: Start, seed: int, open_input
         changes.warn_of_other_data(start.resumed, inputs)
 
     randomness.seed_run(seed)
-    make_model = partial(spec.model.build, spec.params)
-    model = device.build(make_model) if spec.needs_weights else device.adopt(without_weights(spec))
-    _report_idle_keys(spec, device)
+    model = device.build(spec.build_model) if spec.needs_weights else device.adopt(without_weights(spec))
+    _report_idle_keys(spec, device, start)
 
     run = Run(spec, device, start, seed, inputs, ModelOffer.of(model), classes)
     if run.offer.use_data:
@@ -127,12 +156,12 @@ def without_weights(spec: RunSpec) -> nn.Module:
     """The model on torch's meta device, where it takes no memory."""
     try:
         with torch.device("meta"):
-            return spec.model.build(spec.params)
+            return spec.build_model()
     except (RuntimeError, NotImplementedError, TypeError) as error:
         if "meta" not in str(error).lower():  # torch has no class for this error
             raise
     log.info("The model reads tensor values while it is built, so it is compiled with real weights.")
-    return spec.model.build(spec.params)
+    return spec.build_model()
 
 
 def _check_evaluation_data(spec: RunSpec, inputs: Inputs) -> None:
@@ -146,7 +175,7 @@ def _check_evaluation_data(spec: RunSpec, inputs: Inputs) -> None:
     log.info("There is no evaluation data, so this run only trains.")
 
 
-def _report_idle_keys(spec: RunSpec, device: Device) -> None:
+def _report_idle_keys(spec: RunSpec, device: Device, start: Start) -> None:
     """Say which keys did nothing. By now the user's code has had its chance to read its own."""
     problems = spec.params.problems
     undeclared = [] if spec.model.config else [spec.params["model"]]
@@ -160,6 +189,8 @@ def _report_idle_keys(spec: RunSpec, device: Device) -> None:
             idle.append(f"runconfig.{key}")
     if not spec.precision.mixed_precision and "fp16_type" in spec.precision.model_fields_set:
         idle.append("model.fp16_type (mixed_precision is off)")
+    if spec.config.lora_base and not (isinstance(start.source, Checkpoint) and start.source.in_base):
+        idle.append("runconfig.lora_base (no checkpoint with a base is read)")
     for warning in dict.fromkeys(problems.warnings):
         log.warning("%s", warning)
     if idle:

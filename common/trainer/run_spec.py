@@ -7,19 +7,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from torch import nn
+
 from modelzoo.common.data.config import DataConfig
-from modelzoo.common.model_spec import DataSpec, ModelSpec
+from modelzoo.common.model_spec import DataSpec, ModelOffer, ModelSpec
 from modelzoo.common.params.load import Source, read_params
+from modelzoo.common.params.lora import LoraConfig, read_lora
 from modelzoo.common.params.runconfig import Batching, Mode, Precision, RunConfig
 from modelzoo.common.params.section import Section
 from modelzoo.common.params.view import Params, Tracked
 from modelzoo.common.params.writing import as_plain_data
+from modelzoo.common.pytorch.lora import add_lora
 from modelzoo.common.pytorch.optim.from_params import Recipe, read_optimizer
 from modelzoo.common.trainer.inheritance import Inheritance, inherit
 from modelzoo.errors import InputError, MissingData
 
 TRAINING_MODES = ("train", "train_and_eval", "analyze_input")
-_THIS_TIME_ONLY = ("mode", "compile_only", "validate_only", "profile", "logging")  # left out of the saved params
+# These are left out of the saved params.
+_THIS_TIME_ONLY = ("mode", "compile_only", "validate_only", "profile", "logging", "lora_base")
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class RunSpec:
     sections: tuple[DataSection, ...]
     resolved: Mapping[str, Any]  # the params as plain data, before any of the user's code could change them
     inheritance: Inheritance | None = None  # from the weights that the run starts from
+    lora: tuple[LoraConfig, ...] = ()
 
     @property
     def model_dir(self) -> Path:
@@ -72,6 +78,12 @@ class RunSpec:
     @property
     def needs_weights(self) -> bool:
         return not self.compiles_only and self.mode != "analyze_input"
+
+    def build_model(self) -> nn.Module:
+        """The model as its code makes it, and then as the params transform it. Stored weights are loaded after that."""
+        model = self.model.build(self.params)
+        add_lora(model, self.lora, ModelOffer.of(model).vendor_classes)
+        return model
 
     def saved_params(self, seed: int) -> dict[str, Any]:
         """The params as run, in the short paths. They load again as a params file."""
@@ -119,6 +131,7 @@ def resolve(model: ModelSpec, translated: Translated) -> RunSpec:
     device = _device(translated, mode)
 
     precision = Precision.check(_keys_of(Precision, params["model"]), ("model",), problems)
+    read_lora(params["model"], problems)  # the user's own keys now, and below with those that the weights add
     recipe = None
     if mode in TRAINING_MODES or "optimizer_type" in params["optimizer"]:
         recipe = read_optimizer(params["optimizer"], problems)
@@ -132,9 +145,11 @@ def resolve(model: ModelSpec, translated: Translated) -> RunSpec:
     inheritance = None if problems.errors else inherit(model, params, config, partial(_folders, sections))
     if model.config:
         _resolve_model(model.config, params, inheritance)
+    lora = read_lora(params["model"], problems)
     problems.raise_errors()
     assert precision is not None
-    return RunSpec(model, params, config, precision, recipe, mode, device, sections, as_plain_data(params), inheritance)
+    resolved = as_plain_data(params)
+    return RunSpec(model, params, config, precision, recipe, mode, device, sections, resolved, inheritance, lora)
 
 
 def _device(translated: Translated, mode: Mode) -> str | None:

@@ -1,25 +1,27 @@
 """Writing a run's checkpoint, from every rank's part of it."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from modelzoo.common.checkpoints import file
-from modelzoo.common.trainer.starting import checkpoints_in
+from modelzoo.common.checkpoints.base import Base
+from modelzoo.common.mdl_file import checkpoints_in
 from modelzoo.device import Device
 from modelzoo.errors import RunError
 
 
 def write_checkpoint(
-    device: Device, state: Mapping[str, Any], path: Path, check_weight: Callable[[str, Tensor], None]
+    device: Device, state: Mapping[str, Any], base: Base | None, path: Path, check_weight: Callable[[str, Tensor], None]
 ) -> None:
     """Write the model with `state`. Each trained weight goes to `check_weight`, which may raise to stop the write."""
     trained: dict[Tensor, str] = {
         weight: name for name, weight in device.model.named_parameters() if weight.requires_grad
     }
-    tensors, description = file.collect(device.model.state_dict(keep_vars=True), state)
+    tensors, description = _content(device, state, base, path)
 
     def read(tensor: Tensor) -> Tensor:
         value = device.weights.read(tensor)
@@ -40,17 +42,24 @@ def write_checkpoint(
     device.ranks.wait()  # a rank that left now would have torchrun end the one that is writing
 
 
-def is_out_of_date(device: Device, state: Mapping[str, Any], path: Path) -> bool:
+def is_out_of_date(device: Device, state: Mapping[str, Any], base: Base | None, path: Path) -> bool:
     """Whether the model or `state` differs from the file. One that a callback has moved away is left alone."""
     if not device.ranks.max(int(device.ranks.leads and path.exists())):
         return False
-    tensors, description = file.collect(device.model.state_dict(keep_vars=True), state)
+    tensors, description = _content(device, state, base, path)
     if device.ranks.leads:
         differs = not file.Checkpoint(path).holds(tensors, description, device.weights.read)
     else:
         differs = False
         _read_along(tensors, device.weights.read)
     return bool(device.ranks.max(int(differs)))
+
+
+def _content(
+    device: Device, state: Mapping[str, Any], base: Base | None, path: Path
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    tensors, description = file.collect(device.model.state_dict(keep_vars=True), state)
+    return base.split(tensors, description, device.weights.read, path.parent) if base else (tensors, description)
 
 
 def _read_along(tensors: dict[str, Tensor], read: Callable[[Tensor], Tensor]) -> None:
@@ -82,4 +91,20 @@ def prune(newest: Path, keep: int) -> None:
     paths = checkpoints_in(newest.parent)
     up_to_newest = paths[: paths.index(newest) + 1]
     for path in up_to_newest[:-keep]:
-        path.unlink()
+        if not _keep_marker(path).exists():
+            path.unlink()
+
+
+def protect_from_pruning(path: Path, needed_by: Path) -> bool:
+    """Leave a note beside a checkpoint that another run depends on. Returns whether it is there."""
+    marker = _keep_marker(path)
+    line = f"{path.name} is the base of the LoRA run in {needed_by.resolve()}, so max_checkpoints does not delete it.\n"
+    with suppress(OSError), marker.open("a+", encoding="utf-8") as notes:
+        notes.seek(0)
+        if line not in notes.readlines():
+            notes.write(line)
+    return marker.exists()
+
+
+def _keep_marker(path: Path) -> Path:
+    return path.with_name(path.name + ".keep")

@@ -1,12 +1,12 @@
 """Deciding which checkpoint a run starts from, without ever overwriting another run's."""
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from modelzoo.common.checkpoints import Checkpoint, DamagedCheckpoint
 from modelzoo.common.checkpoints.file import is_ours
+from modelzoo.common.mdl_file import checkpoints_in
 from modelzoo.common.params.runconfig import STATES, RunConfig
 from modelzoo.console import log
 from modelzoo.errors import InputError
@@ -14,12 +14,6 @@ from modelzoo.errors import InputError
 
 def checkpoint_path(folder: Path, step: int) -> Path:
     return folder / f"checkpoint_{step}.mdl"
-
-
-def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first, by the step in the name: times change when a file is copied."""
-    matches = (re.fullmatch(r"checkpoint_(\d+)\.mdl", path.name) for path in folder.glob("checkpoint_*.mdl"))
-    return [folder / match[0] for match in sorted(filter(None, matches), key=lambda match: int(match[1]))]
 
 
 def newest_good(folder: Path) -> Checkpoint | None:

@@ -86,6 +86,7 @@ class BertBase(nn.Module):
     conversion = CONVERSION
     head_prefixes = ("bert.pooler.", "mlm_", "nsp_head.", "classifier.")
     lr_groups = block_groups("encoder") | {"pooler": ["bert.pooler.*weight"]}
+    vendor_classes = dict.fromkeys(("mlm_head", "nsp_head"), ("FeedForwardNetwork", "SingleFeedForwardLayer"))
     bert: Any
 
     def __init__(self, config: EncoderConfig, pooled: bool = False, segments: int = 2) -> None:

@@ -68,6 +68,7 @@ class GPTJModel(LanguageModel):
         )
         self.initialize_weights(config.initializers)
         self.lr_factors = config.mup_factors("decoder")
+        self.vendor_classes = config.vendor_classes(block="GPTJDecoderLayer")
 
     def hidden_states(
         self,

@@ -71,6 +71,7 @@ class LlamaModel(LanguageModel):
         )
         self.initialize_weights(config.initializers)
         self.lr_factors = config.mup_factors("decoder")
+        self.vendor_classes = config.vendor_classes(block="TransformerDecoderLayer")
 
     def hidden_states(
         self,

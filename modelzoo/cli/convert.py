@@ -8,7 +8,10 @@ from modelzoo.common.arguments import Parser
 from modelzoo.console import log
 from modelzoo.errors import InputError
 
-EXAMPLES = "examples:\n  modelzoo convert model_dir exported\n  modelzoo convert openai-community/gpt2 gpt2.mdl"
+EXAMPLES = """examples:
+  modelzoo convert model_dir exported
+  modelzoo convert model_dir adapter --format peft
+  modelzoo convert openai-community/gpt2 gpt2.mdl"""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -17,12 +20,36 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "destination", metavar="DESTINATION", type=Path, help="a .mdl file of ours, or else a folder for transformers"
     )
+    parser.add_argument(
+        "--format",
+        choices=("huggingface", "peft"),
+        help="of the folder: the whole model with any LoRA adapters merged (the default), or only the adapters",
+    )
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16", "float16"), help="of a huggingface folder (default: float32)"
+    )
+    parser.add_argument(
+        "--max_shard_gb", type=float, metavar="GB", help="the most in one file of a huggingface folder (default: 2)"
+    )
     args = parser.parse_args(argv)
     destination = args.destination.expanduser().absolute()
     if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
         raise InputError(f"{args.destination} exists already. Choose another name, or delete it.")
-    from modelzoo.models import saving
+    is_ours = destination.suffix == ".mdl"
+    if is_ours and args.format:
+        raise InputError(f"--format {args.format} writes a folder. Give a DESTINATION that does not end in .mdl.")
+    options = {name: value for name in ("dtype", "max_shard_gb") if (value := getattr(args, name)) is not None}
+    if options and (is_ours or args.format == "peft"):
+        raise InputError(f"--{next(iter(options))} is only for a folder of --format huggingface. Leave it out.")
+    if not options.get("max_shard_gb", 1) > 0:
+        raise InputError(f"--max_shard_gb must be above 0, not {args.max_shard_gb}.")
+    from modelzoo.models import merging, peft_export, saving
 
-    write = saving.write_checkpoint if destination.suffix == ".mdl" else saving.write_hugging_face
-    write(*open_with_assets(args), destination)
+    opened, assets = open_with_assets(args)
+    if args.format == "peft":
+        peft_export.write_peft(opened, assets, destination)
+    elif is_ours:
+        saving.write_checkpoint(merging.merged(opened), assets, destination)
+    else:
+        saving.write_hugging_face(merging.merged(opened), assets, destination, **options)
     log.info("Wrote %s", args.destination)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from modelzoo.cli.sources import SOURCE_HELP
-from modelzoo.common.arguments import Parser, whole_number
+from modelzoo.common.arguments import LORA_BASE_HELP, Parser, whole_number
 
 EXAMPLES = "examples:\n  modelzoo inspect shards\n  modelzoo inspect model_dir --weights"
 
@@ -18,6 +18,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--samples", type=whole_number, default=2, metavar="N", help="samples to decode (default: 2)")
     parser.add_argument("--tokenizer", metavar="NAME", help="to decode shards that have none")
     parser.add_argument("--weights", action="store_true", help="list every weight with its shape")
+    parser.add_argument("--lora_base", metavar="PATH", help=LORA_BASE_HELP)
     args = parser.parse_args(argv)
     path = Path(args.path).expanduser()
     if any(path.glob("*.h5")) or any((path / name).exists() for name in ("data_params.json", ".unfinished")):
@@ -25,15 +26,15 @@ def main(argv: Sequence[str]) -> None:
 
         lines = describe_shards(path, args.samples, args.tokenizer)
     else:
-        lines = _describe_weights(args.path, args.weights)
+        lines = _describe_weights(args.path, args.weights, args.lora_base)
     for line in lines:
         print(line)
 
 
-def _describe_weights(name: str, listing: bool) -> Iterator[str]:
+def _describe_weights(name: str, listing: bool, lora_base: str | None) -> Iterator[str]:
     from modelzoo.common.checkpoints import Checkpoint
     from modelzoo.common.params import load_params, yaml_file
-    from modelzoo.models.loading import open_source
+    from modelzoo.models.loading import open_source, verify_base
 
     source = open_source(name)
     if isinstance(source, Checkpoint):
@@ -43,6 +44,9 @@ def _describe_weights(name: str, listing: bool) -> Iterator[str]:
         yield f"  step {source.step}, {sum(sizes.values()):,} parameters and buffers, {source.path.stat().st_size:,} bytes"
         states = [key for key in header["state"] if key not in ("run", "model_extra", "assets")]
         yield f"  holds: {', '.join(['weights', *states, *source.assets])}"
+        if source.in_base:
+            held = sum(size for stored, size in sizes.items() if stored not in source.in_base)
+            yield f"  LoRA: {held:,} of the parameters are here, and the rest in {source.header['base']['location']}"
     else:
         vendor = source.kind == "vendor"
         settings = dict(load_params(source.config)["model"]) if vendor else source.config
@@ -56,3 +60,6 @@ def _describe_weights(name: str, listing: bool) -> Iterator[str]:
     if isinstance(source, Checkpoint):
         source.verify()
         yield "intact: every checksum matches"
+        if source.in_base:
+            is_checked = verify_base(source, lora_base)
+            yield "the base matches its fingerprint" if is_checked else "the base is checked when your code loads it"

@@ -116,6 +116,16 @@ class RotaryDecoderConfig(DecoderConfig):
             return self.num_heads
         return (self.extra_attention_params or GroupedQueries()).num_kv_groups
 
+    def vendor_classes(self, block: str) -> dict[str, tuple[str, ...]]:
+        """The vendor's names for the modules above each layer, by which its `lora_params` select."""
+        is_grouped = self.attention_module == "multiquery_attention"
+        return {
+            "embedding": ("EmbeddingLayer",),
+            "blocks.*": ("TransformerDecoder", block),
+            "blocks.*.attention.*": ("MultiQueryAttention" if is_grouped else "MultiheadAttention",),
+            "blocks.*.mlp.*": ("FeedForwardNetwork", "SingleFeedForwardLayer"),
+        }
+
     @property
     def attention_scale(self) -> float:
         by_width = self.mup_base_hidden_size if self.scale_qk_dot_by_d is None else self.scale_qk_dot_by_d

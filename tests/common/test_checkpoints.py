@@ -283,7 +283,7 @@ def test_a_users_checkpoint_needs_its_code():
 
 def test_a_newer_format_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(file, "FORMAT_VERSION", file.FORMAT_VERSION + 1)
+        patch.setattr(file, "FORMAT_VERSION", file.LORA_FORMAT_VERSION + 1)
         fit(model_dir="run")
     with pytest.raises(InputError, match="Upgrade modelzoo"):
         fit(model_dir="run", max_steps=9)

@@ -97,7 +97,7 @@ def test_other_ways_to_save_the_same_file(content):
         (LEGACY.replace("runconfig", "run_config"), "Did you mean 'runconfig'"),
         ("model: !!python/object/apply:os.getcwd []\n", "plain data"),
         ("trainer:\n  init:\n    loop: {max_step: 3}\n", "p.yaml:3: .*Did you mean 'max_steps'"),
-        ("trainer:\n  init:\n    callbacks: [{Lora: {r: 1}}]\n", "Lora changes training"),
+        ("trainer:\n  init:\n    callbacks: [{SelectiveGrad: {}}]\n", "SelectiveGrad changes training"),
     ],
 )
 def test_a_mistake_names_its_cause(content, message):

@@ -1,6 +1,7 @@
 """`torch.nn.MultiheadAttention`, with opt-in extras."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, TypedDict, Unpack
 
 import torch
@@ -15,6 +16,8 @@ from modelzoo.common.pytorch.layers.positions import RotaryPositionEmbeddingHelp
 from modelzoo.device import kernels
 from modelzoo.device.kernels.attention import causal_mask
 from modelzoo.errors import ArgumentError
+
+PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
 class AttentionScale(TypedDict, total=False):
@@ -35,6 +38,8 @@ class AttentionExtras(AttentionScale, total=False):
 
 class MultiheadAttention(nn.Module):
     """Unlike torch's, `is_causal` needs no mask beside it, and a query with every key masked gives no NaN."""
+
+    adapted: tuple[str, ...] = ()  # those of `PROJECTIONS` for which LoRA has added a child of that name
 
     def __init__(
         self,
@@ -171,12 +176,17 @@ class MultiheadAttention(nn.Module):
             x = x[None] if x.dim() == 2 else x if self.batch_first else x.transpose(0, 1)
             return x.unflatten(-1, (self.num_heads, self.head_dim)).transpose(1, 2)
 
-        if query is key is value and not remembered:
-            return tuple(map(heads, kernels.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)))
-        biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+        def adapt(name: str, x: Tensor, output: Tensor) -> Tensor:
+            return getattr(self, name)(x, output) if name in self.adapted else output
+
         inputs = (query,) if remembered else (query, key, value)
-        projected = (heads(kernels.linear(*parts)) for parts in zip(inputs, self._weights(), biases, strict=False))
-        return *projected, *(remembered or ())
+        outputs: Iterable[Tensor]
+        if query is key is value and not remembered:
+            outputs = kernels.linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1)
+        else:
+            biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+            outputs = map(kernels.linear, inputs, self._weights(), biases)
+        return *map(heads, map(adapt, PROJECTIONS, inputs, outputs)), *(remembered or ())
 
     def _merge_masks(
         self, q: Tensor, k: Tensor, attn_mask: Tensor | None, padding: Tensor | None, bias: Tensor | None, batched: bool

@@ -10,8 +10,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from modelzoo.common.pytorch.lora import is_adapter_weight
 from modelzoo.common.pytorch.optim.from_params import OPTIMIZERS, Recipe
 from modelzoo.common.pytorch.optim.lr_scheduler import LRScheduler, ScalePerParamLR
+from modelzoo.console import log
 from modelzoo.device.optimizing import make_optimizer
 from modelzoo.device.torch_internals import NormBase
 from modelzoo.errors import InputError
@@ -47,6 +49,11 @@ def parameter_groups(model: nn.Module, recipe: Recipe, rate_groups: RateGroups) 
     for group, factor in [*rate_groups.factors.items(), *recipe.config.adjust_learning_rate.items()]:
         factors |= dict.fromkeys(members("adjust_learning_rate", rate_groups.globs.get(group, group)), factor)
     tagged = [(entry.tag, members("params", entry.params)) for entry in recipe.config.params]
+    if adapters := [name for name in weights if is_adapter_weight(name)]:
+        named = [(group, rate_groups.globs.get(group, group)) for group in recipe.config.adjust_learning_rate]
+        for label, globs in (*named, *((entry.tag, entry.params) for entry in recipe.config.params)):
+            if not any(weights[name].requires_grad for name in members("params", globs)):
+                log.warning("The optimizer's group %s has only frozen weights. An adapter's is %s.", label, adapters[0])
 
     groups: dict[tuple[bool, float, tuple[str, ...]], Group] = {}
     for name, weight in weights.items():

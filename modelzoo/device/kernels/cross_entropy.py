@@ -1,7 +1,7 @@
 """A vocabulary projection and its cross-entropy in one kernel.
 
 The logits exist only as cache-sized tiles for one block of rows. The gradients are made in the forward pass, while
-the tiles are there, so nothing is stored or computed twice.
+the tiles are there, so nothing is stored or computed twice. A frozen weight gets none, which saves a third of the work.
 """
 
 from typing import Any
@@ -14,44 +14,90 @@ from modelzoo.device.kernels.registry import Rounder, kernel
 
 ROWS, COLUMNS = 512, 2048
 
+LowRank = tuple[Tensor, Tensor]  # inputs [..., rank] and a weight [vocabulary, rank], whose product joins the logits
+
 
 def linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, shares: Tensor, smoothing: float = 0.0
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    shares: Tensor,
+    smoothing: float = 0.0,
+    low_rank: LowRank | None = None,
 ) -> Tensor:
     """The sum over positions of `shares` times the cross-entropy of `linear(hidden, weight, bias)` with `labels`.
 
     `hidden` is [..., width]; `labels` and `shares` are [...]. Where the share is 0 the label may be anything.
     """
     if not hidden.is_cpu or torch.is_autocast_enabled("cpu") or not torch.is_grad_enabled():
-        return plain_linear_cross_entropy(hidden, weight, bias, labels, shares, smoothing)
+        return plain_linear_cross_entropy(hidden, weight, bias, labels, shares, smoothing, low_rank)
+    appended = None
+    if low_rank is not None:  # a sum of two products is one product of wider operands
+        inputs, appended = low_rank
+        hidden = torch.cat([hidden, inputs], -1)
     shares = shares.flatten().to(hidden.dtype)
-    return _LinearCrossEntropy.apply(hidden.flatten(0, -2), weight, bias, labels.flatten().long(), shares, smoothing)
+    return _LinearCrossEntropy.apply(
+        hidden.flatten(0, -2), weight, bias, labels.flatten().long(), shares, smoothing, appended
+    )
 
 
 def plain_linear_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, shares: Tensor, smoothing: float = 0.0
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    shares: Tensor,
+    smoothing: float = 0.0,
+    low_rank: LowRank | None = None,
 ) -> Tensor:
-    logits = F.linear(hidden, weight, bias).flatten(0, -2)
+    logits = F.linear(hidden, weight, bias)
+    if low_rank is not None:
+        logits = logits + F.linear(*low_rank)
+    logits = logits.flatten(0, -2)
     labels = labels.long().masked_fill(shares == 0, 0).flatten()
     return (F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing) * shares.flatten()).sum()
 
 
-def _shapes(hidden: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _shapes(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    shares: Tensor,
+    smoothing: float,
+    appended: Tensor | None = None,
+    frozen: int = 0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     bias_size = 0 if bias is None else len(bias)
     return (
         hidden.new_zeros(()),
         hidden.new_zeros(hidden.shape),
-        weight.new_empty(weight.shape),
+        weight.new_empty(len(weight), hidden.shape[1] - frozen),
         weight.new_zeros(bias_size),
     )
 
 
 @kernel(_shapes)
 def linear_cross_entropy_step(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, shares: Tensor, smoothing: float
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    shares: Tensor,
+    smoothing: float,
+    appended: Tensor | None = None,
+    frozen: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns the loss and its gradients for `hidden`, `weight` and `bias`."""
-    loss, dhidden, dweight, dbias = _shapes(hidden, weight, bias)
+    """Returns the loss and its gradients for `hidden`, the weight and `bias`.
+
+    The weight is `weight` with the columns of `appended` after its own. Its gradient leaves out the first `frozen`.
+    """
+
+    def weight_rows(index: slice | Tensor) -> Tensor:
+        return weight[index] if appended is None else torch.cat([weight[index], appended[index]], 1)
+
+    loss, dhidden, dweight, dbias = _shapes(hidden, weight, bias, labels, shares, smoothing, appended, frozen)
     dweight.zero_()
     vocabulary = len(weight)
     counted = shares.nonzero().flatten()  # padding costs nothing
@@ -61,9 +107,10 @@ def linear_cross_entropy_step(
 
     for rows in counted.split(ROWS):
         h, label, share = hidden[rows], labels[rows], shares[rows]
+        h_trained = h[:, frozen:]
         tiles, peaks, sums = [], [], []
         for part in columns:
-            tile = F.linear(h, weight[part], None if bias is None else bias[part])
+            tile = F.linear(h, weight_rows(part), None if bias is None else bias[part])
             peaks.append(tile.amax(1))
             tiles.append(tile.sub_(peaks[-1][:, None]).exp_())
             sums.append(tile.sum(1))
@@ -73,24 +120,26 @@ def linear_cross_entropy_step(
         # A tile times its row factors is the softmax times the share. The factors go on the small operands.
         dh = torch.zeros_like(h)
         for part, tile, factor in zip(columns, tiles, (peak - normaliser).exp_().mul_(share), strict=True):
-            dh.addcmul_(tile @ weight[part], factor[:, None])
-            dweight[part].add_(tile.T @ (h * factor[:, None]))  # not addmm_, which fast_products cannot take
+            dh.addcmul_(tile @ weight_rows(part), factor[:, None])
+            dweight[part].add_(tile.T @ (h_trained * factor[:, None]))  # not addmm_, which fast_products cannot take
             if bias is not None:
                 dbias[part].addmv_(tile.T, factor)
 
         # What remains is the target distribution: the label, and with smoothing a little of every class.
-        target, on_label = weight.index_select(0, label), share * (1 - smoothing)
+        target, on_label = weight_rows(label), share * (1 - smoothing)
         loss += share @ normaliser - on_label @ (h * target).sum(1)
         dh.addcmul_(target, on_label[:, None], value=-1)
-        dweight.index_add_(0, label, h * on_label[:, None], alpha=-1)
+        dweight.index_add_(0, label, h_trained * on_label[:, None], alpha=-1)
         if bias is not None:
             loss -= on_label @ bias[label]
             dbias.index_add_(0, label, on_label, alpha=-1)
         if smoothing:
             spread, mean = share * smoothing, weight.mean(0)
+            if appended is not None:
+                mean = torch.cat([mean, appended.mean(0)])
             loss -= spread @ (h @ mean + (0 if bias is None else bias.mean()))
             dh -= spread[:, None] * mean
-            dweight -= spread @ h / vocabulary
+            dweight -= spread @ h_trained / vocabulary
             dbias -= spread.sum() / vocabulary
         dhidden[rows] = dh
     return loss, dhidden, dweight, dbias
@@ -105,10 +154,16 @@ def rounded_linear_cross_entropy_step(
     labels: Tensor,
     shares: Tensor,
     smoothing: float,
+    appended: Tensor | None = None,
+    frozen: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The same for the emulator, which rounds the logits, and their gradient at the loss `scale`."""
-    loss, dhidden, dweight, dbias = _shapes(hidden, weight, bias)
+    loss, dhidden, dweight, dbias = _shapes(hidden, weight, bias, labels, shares, smoothing, appended, frozen)
     dweight.zero_()
+    if appended is not None:  # the emulator has rounded only the first three operands
+        appended = appended.clone()
+        rounder(appended, "weights")
+        weight = torch.cat([weight, appended], 1)
     counted = shares.nonzero().flatten()
     for rows in counted.split(ROWS) if len(counted) else ():
         h, label, share = hidden[rows], labels[rows, None], shares[rows, None]
@@ -126,7 +181,7 @@ def rounded_linear_cross_entropy_step(
                 "backward",
             )
         dhidden[rows] = logits @ weight / scale
-        dweight.add_(logits.T @ h, alpha=1 / scale)
+        dweight.add_(logits.T @ h[:, frozen:], alpha=1 / scale)
         if bias is not None:
             dbias += logits.sum(0) / scale
     return loss, dhidden, dweight, dbias
@@ -134,13 +189,20 @@ def rounded_linear_cross_entropy_step(
 
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor:
-        loss, *gradients = linear_cross_entropy_step(*args)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, *others: Any) -> Tensor:
+        frozen = 0 if ctx.needs_input_grad[1] else weight.shape[1]
+        ctx.trained_columns = weight.shape[1] - frozen
+        loss, *gradients = linear_cross_entropy_step(hidden, weight, *others, frozen)
         ctx.save_for_backward(*gradients)
         return loss
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
-        return *(saved * grad if needed else None for saved, needed in wanted), None, None, None
+        dhidden, dweight, dbias = ctx.saved_tensors
+        dappended = None
+        if dweight.shape[1] > ctx.trained_columns:
+            dweight, dappended = dweight[:, : ctx.trained_columns], dweight[:, ctx.trained_columns :]
+        gradients = (dhidden, dweight, dbias, None, None, None, dappended)
+        wanted = zip(gradients, ctx.needs_input_grad, strict=True)
+        return tuple(saved * grad if needed and saved is not None else None for saved, needed in wanted)

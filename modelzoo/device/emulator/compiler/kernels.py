@@ -26,6 +26,7 @@ class Kernel:
     elements: float = 0  # that its ops write
     parameters: int = 0  # a tied weight belongs to the first kernel that reads it
     parameters_read: int = 0
+    parameters_trained: int = 0  # of those that it reads
     weight_bytes: float = 0  # with their gradients
     optimizer_bytes: float = 0
     activation_bytes: float = 0  # made here, and kept for the backward pass
@@ -94,6 +95,7 @@ def kernels_of(graph: Graph, blocks: dict[int, Block], rows: int, optimizer_slot
                 if owner.get(blocks[storage].first, kernel).layer != kernel.layer:
                     passed.add(storage)
         kernel.parameters_read = sum(weights[storage][0] for storage in read)
+        kernel.parameters_trained = sum(weights[storage][0] for storage in read if weights[storage][1])
         for size, trained in (weights[storage] for storage in read - counted):
             kernel.parameters += size
             kernel.weight_bytes += size * _MASTER_BYTES * (1 + trained)

@@ -100,9 +100,9 @@ def plan_streaming(
     peak_flops = system.cores * system.core_flops(bool(target.mixed_dtype))
     training = graph.loss_scale is not None
     # The link is charged once a step: the published GPT-J rates are too high for weights sent for each micro-batch.
-    streamed = (
-        sum(kernel.parameters_read for kernel in kernels) * (2 if target.mixed_dtype else 4) * (3 if training else 1)
-    )
+    weights_in = sum(kernel.parameters_read for kernel in kernels) * (2 if training else 1)  # once for each pass
+    gradients_out = sum(kernel.parameters_trained for kernel in kernels)
+    streamed = (weights_in + gradients_out) * (2 if target.mixed_dtype else 4)
     link = (streamed + share * (plan.memory["sample_bytes"] + 2 * saved)) / system.link_bytes_per_sec
     demand = Demand(share * sum(kernel.work for kernel in kernels) / peak_flops, link, pipelined=False)
     plan.estimate = estimate(demand, program.batch.size, max(kernels, key=lambda kernel: kernel.work).name)

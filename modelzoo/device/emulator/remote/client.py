@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from modelzoo.console import log
 from modelzoo.device.emulator.compiler.systems import System
-from modelzoo.device.emulator.graph import Graph
+from modelzoo.device.emulator.graph import Graph, references
+from modelzoo.device.emulator.ops import kind_of
 from modelzoo.device.emulator.remote.connection import Connection
 from modelzoo.device.emulator.remote.wire import class_name
 from modelzoo.device.emulator.runtime.engine import Feed, Outcome
@@ -54,6 +55,7 @@ class RemoteEngine:
         self._weights: dict[str, Tensor] = {}
         self._graphs: dict[int, Graph] = {}
         self._digests: dict[str, dict[str, object]] = {}  # by tensor, and then by part
+        self._written: set[str] = set()  # the weights that a graph changes itself
         self._setup: object = None  # what the server's optimizer was made from
         self._has_run = False  # since the last fetch
         self._has_updated = False  # since the last fetch
@@ -169,7 +171,11 @@ class RemoteEngine:
         if not self._has_run:
             return
         tensors = named_tensors(self._model)
+        groups = self._optimizer.param_groups if self._optimizer else ()
+        optimized = {weight for group in groups for weight in group["params"]}
         for name, known in self._digests.items():
+            if _is_frozen(self._weights.get(name), optimized) and name not in self._written:
+                continue  # the host's copy is still right
             tensor, record = tensors[name], self._ask("get", name=name)
             self.store.release(tensor.detach().copy_(record["value"]))
             known["value"] = self._digest(tensor)
@@ -184,6 +190,7 @@ class RemoteEngine:
     def load(self, graph: Graph) -> int:
         handle = self._ask("load", graph=graph.to_json())["handle"]
         self._graphs[handle] = graph
+        self._written |= _weights_written_by(graph)
         return handle
 
     def unload(self, handle: int) -> None:
@@ -246,6 +253,22 @@ class RemoteEngine:
 
     def close(self) -> None:
         self.connection.close()
+
+
+def _is_frozen(weight: Tensor | None, optimized: set[Tensor]) -> bool:
+    return weight is not None and not weight.requires_grad and weight not in optimized
+
+
+def _weights_written_by(graph: Graph) -> set[str]:
+    """Those that it updates in place, as a moving average of other weights is."""
+    if graph.update_start is not None:
+        return set(graph.parameters)
+    written = {value for node in graph.nodes if kind_of(node) != "view" for value in node.results}
+    for node in graph.nodes:
+        if node.name == "native_batch_norm":  # which updates its running statistics without returning them
+            written.update(references(node.args[3:5]))
+    storages = {graph.values[value].storage for value in written}
+    return {name for name, value in graph.parameters.items() if graph.values[value].storage in storages}
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:
