@@ -3,6 +3,7 @@ import os
 # The suite runs in two processes, and tiny models gain nothing from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or `datasets` calls home about a local file
 
 import pytest
 from hypothesis import HealthCheck, settings

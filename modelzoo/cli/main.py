@@ -13,7 +13,8 @@ COMMANDS = {
     "new": ("modelzoo.cli.new", "start a model of your own from one of ours"),
     "inspect": ("modelzoo.cli.inspection", "describe and check a checkpoint or a folder of shards"),
     "convert": ("modelzoo.cli.convert", "convert weights to or from Hugging Face's format"),
-    "generate": ("modelzoo.cli.generate", "write text with a GPT or T5 model"),
+    "generate": ("modelzoo.cli.generate", "write text with a decoder or T5"),
+    "evaluate": ("modelzoo.cli.evaluate", "score a decoder on the tasks of EleutherAI's lm-eval"),
     "serve": ("modelzoo.cli.serve", "be the emulated system, for runs with --cs_ip"),
     "analyze-input": ("modelzoo.cli.analyze_input", "say whether the input pipeline would keep the device busy"),
 }
