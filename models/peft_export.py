@@ -28,6 +28,9 @@ from modelzoo.models.saving import export_conversion, new_folder, write_hugging_
 _PREFIX = "base_model.model."  # of every name in peft's file
 # peft's other task types expect a head in the file, whether or not it was trained.
 _TASK_TYPES = {"ForCausalLM": "CAUSAL_LM", "LMHeadModel": "CAUSAL_LM", "ForConditionalGeneration": "SEQ_2_SEQ_LM"}
+# Layers that newer releases of transformers call otherwise than their files do. peft would pass over the name that
+# it does not find, so they are written under both.
+_RENAMED = {"embed_out": "lm_head"}
 
 
 class TheirAdapter(NamedTuple):
@@ -57,6 +60,8 @@ def write_peft(opened: Opened, assets: dict[str, str], folder: Path) -> None:
         raise InputError(
             f"Each layer with an adapter in {source.path} was also trained whole. Leave out --format peft."
         )
+    theirs |= {new: theirs[old] for old, new in _RENAMED.items() if old in theirs}
+    whole += [new for old, new in _RENAMED.items() if old in whole]
     tensors = {f"{layer}.{name}": value for layer, one in theirs.items() for name, value in one.factors.items()}
     config = _adapter_config(theirs, whole, rows, dropout=max(adapter.update.dropout.p for adapter in adapters))
 
@@ -186,7 +191,12 @@ def _whole_layers(model: nn.Module, conversion: Conversion, layers: Collection[s
     merge_lora(model)
     tensors, _ = their_weights(model, conversion, _base_weights(model))
     conversion.to_config(model, tensors)
-    return {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] in layers}
+    found = {}
+    for name, tensor in tensors.items():
+        layer, _, part = name.rpartition(".")
+        if layer in layers:
+            found[name] = found[f"{_RENAMED.get(layer, layer)}.{part}"] = tensor
+    return found
 
 
 def _adapter_config(

@@ -14,7 +14,7 @@ from modelzoo.common.trainer.run_spec import RunSpec
 from modelzoo.common.trainer.saving import protect_from_pruning
 from modelzoo.console import log
 from modelzoo.device import Device
-from modelzoo.errors import InputError, count
+from modelzoo.errors import count
 
 
 class LoraTraining:
@@ -43,10 +43,6 @@ class LoraTraining:
     def _announce(self, has_source: bool) -> None:
         model = self.device.model
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-        if not trained:
-            raise InputError(
-                "model.lora_params.r is 0, so there are no adapters and nothing to train. Set it, say to 8."
-            )
         whole = f", and these new weights whole: {some(self.trained_whole)}" if self.trained_whole else ""
         log.info("LoRA trains %s: %s%s.", count(trained, "parameter"), count(len(adapters_of(model)), "adapter"), whole)
         if not has_source:

@@ -12,7 +12,7 @@ from torch import nn
 from modelzoo.common.data.config import DataConfig
 from modelzoo.common.model_spec import DataSpec, ModelOffer, ModelSpec
 from modelzoo.common.params.load import Source, read_params
-from modelzoo.common.params.lora import LoraConfig, read_lora
+from modelzoo.common.params.lora import LORA_KEY, LoraConfig, read_lora
 from modelzoo.common.params.runconfig import Batching, Mode, Precision, RunConfig
 from modelzoo.common.params.section import Section
 from modelzoo.common.params.view import Params, Tracked
@@ -83,6 +83,10 @@ class RunSpec:
         """The model as its code makes it, and then as the params transform it. Stored weights are loaded after that."""
         model = self.model.build(self.params)
         add_lora(model, self.lora, ModelOffer.of(model).vendor_classes)
+        if self.lora and self.trains and not any(weight.requires_grad for weight in model.parameters()):
+            raise InputError(
+                "model.lora_params.r is 0, so there are no adapters and nothing to train. Set it, say to 8."
+            )
         return model
 
     def saved_params(self, seed: int) -> dict[str, Any]:
@@ -145,7 +149,8 @@ def resolve(model: ModelSpec, translated: Translated) -> RunSpec:
     inheritance = None if problems.errors else inherit(model, params, config, partial(_folders, sections))
     if model.config:
         _resolve_model(model.config, params, inheritance)
-    lora = read_lora(params["model"], problems)
+    if not (lora := read_lora(params["model"], problems)):
+        dict.pop(params["model"], LORA_KEY, None)  # every way to say that it is off is the same run
     problems.raise_errors()
     assert precision is not None
     resolved = as_plain_data(params)

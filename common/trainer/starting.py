@@ -91,11 +91,19 @@ def training_start(config: RunConfig) -> Start:
         return Start(own, origin=began_with)
     if given is not None:
         names_the_newest = given.origin == own.fingerprint and given.resumed
+        if own.in_base and config.lora_base and not given.resumed:  # the fingerprint will tell whether it is the same
+            return Start(own, origin=began_with)
         if given.origin == began_with or names_the_newest:
             return Start(own, origin=given.origin)
         # A later step of this same run, so continuing from it overwrites nothing.
         if given.resumed and given.step >= own.step and _identity(given.resumed) == _identity(own):
             return given
+        if own.in_base:
+            raise InputError(
+                f"{config.folder} holds a LoRA run on the base {own.header['base']['location']}, and "
+                f"{config.checkpoint_path} is missing, or is not what that run began with. To carry it on, say where "
+                "the base is with --lora_base PATH. For a new run, choose another --model_dir."
+            )
     raise InputError(
         f"{config.folder} already holds a run that reached step {own.step}, and this one would overwrite it. Choose "
         "another --model_dir, or carry that run on: leave out --checkpoint_path and keep autoload_last_checkpoint on."

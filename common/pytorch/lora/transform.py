@@ -8,6 +8,7 @@ from torch import nn
 from modelzoo.common.params.lora import LoraConfig
 from modelzoo.common.pytorch.layers import MultiheadAttention
 from modelzoo.common.pytorch.lora.adapters import attach
+from modelzoo.common.pytorch.lora.bypass import direct_reads
 from modelzoo.common.pytorch.lora.selection import Selector, VendorClasses, has_name
 from modelzoo.common.pytorch.lora.sites import Site
 from modelzoo.console import log
@@ -29,6 +30,13 @@ def add_lora(model: nn.Module, configs: Sequence[LoraConfig], vendor_classes: Ve
     _replace_torch_attention(model, {site.owner for site, _ in chosen})
     for site, config in chosen:
         attach(site, config)
+    for weight, method in dict(direct_reads(model, (site for site, _ in chosen))).items():
+        log.warning(
+            "%s reads %s itself. The adapter acts only where the layer is called, so a merged model would compute "
+            "something else. Call the layer, or leave it out of target_modules.",
+            method,
+            weight,
+        )
 
 
 def _choose(selector: Selector, configs: Sequence[LoraConfig]) -> list[tuple[Site, LoraConfig]]:

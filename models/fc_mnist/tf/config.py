@@ -79,6 +79,8 @@ def read(source: Any, overrides: list[str], flags: dict[str, Any]) -> tuple[dict
     schemas: dict[str, type[Section]] = {"model": ModelConfig, "optimizer": AdamConfig, "train_input": DataConfig}
     for name, schema in schemas.items():
         schema.check(params.get(name, {}), (name,), problems)
+    if params["model"].get("lora_params"):
+        problems.error_at(("model", "lora_params"), "LoRA is only for PyTorch models. Remove it to train without.")
     if "eval_input" in params:
         DataConfig.check(params["eval_input"], ("eval_input",), problems)
     run = RunConfig.check(params["runconfig"], ("runconfig",), problems)
