@@ -89,7 +89,7 @@ class _MeteredSandbox(ImmutableSandboxedEnvironment):
                 _check_size(len(items) * times)
         return super().call_binop(context, operator, left, right)
 
-    def concat(self, parts: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, parts: Iterable[str]) -> str:
         """Jinja joins the output of a template, a macro or a block with this."""
         held, size = [], 0
         for part in parts:
@@ -112,7 +112,7 @@ class _AddLimits(NodeTransformer):
         return _filtered(joined, "_bounded")
 
 
-def _filtered(value: nodes.Expr, name: str) -> nodes.Filter:
+def _filtered(value: nodes.Node, name: str) -> nodes.Filter:
     return nodes.Filter(value, name, [], [], None, None, lineno=value.lineno)
 
 

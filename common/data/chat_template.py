@@ -58,7 +58,7 @@ class ChatTemplate:
         if self.is_fallback:
             return _CHATML.replace("END", repr(self._chatml_end()))
         if self._given:
-            return self.tokenizer.with_stated_bos(self._given)
+            return self.tokenizer.with_stated_tokens(self._given)
         if not self.tokenizer.chat_template:
             raise InputError(
                 f"{self.tokenizer.name} has several chat templates, and none is named default. "

@@ -17,6 +17,7 @@ from modelzoo.common.data.tokenizer_settings import (
     carried_settings,
     single_template,
     token_text,
+    token_variables,
 )
 from modelzoo.errors import InputError
 
@@ -24,8 +25,6 @@ __all__ = ["ASSETS", "ROLES", "Tokenizer", "find_assets", "load_tokenizer", "wor
 
 _ROLE_NAMES = {"eos": "end-of-text", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]", "unk": "unknown-word"}
 ASSETS = ("tokenizer.json", "tokenizer_config.json")
-_GPT2_END = "<|endoftext|>"
-_SET_BOS = "{% set bos_token = "
 
 
 class Tokenizer:
@@ -77,22 +76,18 @@ class Tokenizer:
     def chat_template(self) -> str | None:
         """The Jinja text of its own chat template."""
         template = single_template(self.settings.get("chat_template"))
-        return self.with_stated_bos(template) if template else None
+        return self.with_stated_tokens(template) if template else None
 
-    def with_stated_bos(self, template: str) -> str:
-        """The chat template, made to write the start token that it writes in transformers.
+    def with_stated_tokens(self, template: str) -> str:
+        """The chat template, made to write the special tokens that it writes in transformers.
 
-        That is our `bos` role, except where the settings deny a start token or leave it to GPT-2's class. The stored
-        template then says so itself, because the settings that we store hold only the roles.
+        Those are our roles, unless a role was only guessed from the vocabulary or is left to a class of transformers'.
+        The template then sets that token itself, because the settings that we store with it hold only the roles.
         """
-        if "bos_token" not in template or template.startswith(_SET_BOS):
-            return template
-        stated = self._stated
-        if "bos" in self.roles and stated.get("bos_token", "") is None:
-            return f"{_SET_BOS}'' +%}}{template}"
-        class_name = stated.get("tokenizer_class") or ("" if "eos_token" in stated else "GPT2Tokenizer")
-        if "bos_token" not in stated and class_name.startswith("GPT2") and _GPT2_END in self.special.values():
-            return f"{_SET_BOS}'{_GPT2_END}' +%}}{template}"
+        for name, text in token_variables(self._stated, self.config).items():
+            statement = f"{{% set {name} = {text!r} +%}}"
+            if name in template and statement not in template:
+                template = statement + template
         return template
 
     @property

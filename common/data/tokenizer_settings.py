@@ -36,6 +36,7 @@ SETTINGS = "tokenizer_settings.json"  # the asset that carries them
 CHAT_TEMPLATE = "chat_template.jinja"  # as a file or an asset, it wins over the settings' own
 _TOOL_USE_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
+_GPT2_END = "<|endoftext|>"
 MAX_TEMPLATE_CHARS = 1 << 20
 
 
@@ -76,6 +77,17 @@ def single_template(setting: Any) -> str | None:
     # Jinja drops a template's last newline, and `+` keeps it from trimming the white space beside a tag.
     default, tool_use = default.removesuffix("\n"), tool_use.removesuffix("\n")
     return "{% if tools is none +%}" + default + "{%+ else +%}" + tool_use + "{%+ endif %}"
+
+
+def token_variables(settings: Mapping[str, Any], ours: Mapping[str, str]) -> dict[str, str]:
+    """The special tokens that transformers gives a chat template, where they differ from `ours`."""
+    name = settings.get("tokenizer_class")
+    denied = (key for key in ours if (key in settings or name in _GENERIC_CLASSES) and not settings.get(key))
+    variables = dict.fromkeys(denied, "")
+    is_original_gpt2 = not name and "eos_token" not in settings and ours.get("eos_token") == _GPT2_END
+    if "bos_token" not in settings and (is_original_gpt2 or str(name).startswith("GPT2")):
+        variables["bos_token"] = _GPT2_END
+    return variables
 
 
 def carried_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
 from modelzoo.cli.sources import add_source_arguments, open_with_assets
@@ -52,7 +53,8 @@ def main(argv: Sequence[str]) -> None:
     Sampling(args.temperature, args.top_k, args.top_p)  # refuses a wrong value before the model is fetched
     opened, assets = open_with_assets(args)
     writer = Writer(opened.model, assets, args.source, keeps_rules=not args.ignore_generation_config)
-    prompt = writer.chat_prompt(args.prompt, args.system) if args.chat else writer.prompt(args.prompt)
+    with redirect_stdout(sys.stderr):  # a warning is no part of the text
+        prompt = writer.chat_prompt(args.prompt, args.system) if args.chat else writer.prompt(args.prompt)
 
     # The model's own settings take the place of our defaults, and the flags that were given still win.
     asks_to_sample = args.top_k is not None or args.top_p < 1
@@ -75,7 +77,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _until(marker: str, texts: Iterator[str]) -> Iterator[str]:
-    """The text before the marker. Its last letters are held back for as long as they could be the marker's first."""
+    """The text before the marker. The last few letters are held back, since the marker may begin among them."""
     held = ""
     for text in texts:
         held, found, _ = (held + text).partition(marker)
