@@ -17,6 +17,8 @@ from processes import HERE, whole
 RECIPES: dict[str, tuple[str, str, float | None]] = {
     "MNIST": ("fc_mnist", "accuracy", 0.98),
     "Tiny Shakespeare": ("gpt2", "loss", 1.88),
+    "Shakespeare in 700 steps": ("llama", "loss", 1.88),
+    "Chat fine-tuning with LoRA": ("llama", "loss", None),
     "WikiText-2 perplexity": ("gpt2", "eval/lm_perplexity", None),
     "Pre-training on WikiText-2": ("bert", "loss", None),
     "SST-2": ("bert", "eval/accuracy", 0.88),
@@ -39,7 +41,7 @@ def curves(scratch: Path) -> list[Measure]:
 def cbfloat16(scratch: Path) -> Iterator[Measure]:
     narrow = ["CSX", "--set", "model.fp16_type=cbfloat16", "--set", "optimizer.loss_scaling_factor=dynamic"]
     narrow += ["--set", "optimizer.initial_loss_scale=32768"]
-    for name in ("fc_mnist", "bert", "gpt2", "t5", "unet"):
+    for name in ("fc_mnist", "bert", "gpt2", "llama", "gptj", "t5", "unet"):
         losses = []
         for flags in (["CPU"], narrow):
             folder = scratch / f"{name}-{flags[0]}"

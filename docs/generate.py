@@ -16,8 +16,10 @@ from modelzoo.data_preprocessing.options import TASKS, Options
 from modelzoo.device.emulator import ops
 from modelzoo.device.emulator.compiler.systems import FIGURES, SYSTEMS
 from modelzoo.device.emulator.findings import CODES
-from modelzoo.kit.config import Section, TransformerConfig
+from modelzoo.kit.config import DecoderConfig, DecoderData, RotaryDecoderConfig, Section, TransformerConfig
 from modelzoo.models.catalog import MODELS, model_folder
+
+SHARED_BY_MODELS = (TransformerConfig, DecoderConfig, RotaryDecoderConfig)
 
 
 def table(head: str, rows: Iterable[Iterable[Any]]) -> str:
@@ -35,6 +37,8 @@ def values(annotation: Any) -> str:
         return code(parts).replace("False", "false")
     if origin in (list, tuple, dict):
         return "mapping" if origin is dict else "list"
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return "mapping"
     if hasattr(annotation, "__metadata__"):
         return values(parts[0])
     names = {int: "integer", float: "number", str: "text", bool: "true, false", type(None): "null"}
@@ -52,7 +56,10 @@ def keys(*sections: type[Section], without: Iterable[type[Section]] = ()) -> str
     shown = [row(*pair) for base in without for pair in base.model_fields.items()]
     rows = [row(*pair) for section in sections for pair in section.model_fields.items()]
     for section in sections:
+        inherited = {old for base in without for old in base.old_spellings}
         for old, switch in section.old_spellings.items():
+            if old in inherited:
+                continue
             about = f"{switch.when} is the 1.x spelling of `{switch.key}: {switch.value}`."
             rows.append([f"`{old}`", "true, false", "", about])
     return table("Key | Values | Default | Meaning", [one for one in rows if one not in shown])
@@ -66,11 +73,11 @@ def model_keys() -> str:
         if model and data and model not in seen:
             seen.add(model)
             is_head = "/" in name
-            own = keys(
-                model, without=bert[:1] if is_head else [TransformerConfig] * issubclass(model, TransformerConfig)
-            )
-            read = keys(data, without=bert[1:] if is_head else [DataConfig])
-            parts.append(f"### {name}\n\nThe `model` section:\n\n{own}\n\nThe data sections:\n\n{read}")
+            shared = [base for base in SHARED_BY_MODELS if issubclass(model, base)]
+            own = keys(model, without=bert[:1] if is_head else shared)
+            parts.append(f"### {name}\n\nThe `model` section:\n\n{own}")
+            if not issubclass(data, DecoderData):
+                parts.append(f"The data sections:\n\n{keys(data, without=bert[1:] if is_head else [DataConfig])}")
     return "\n\n".join(parts)
 
 
@@ -135,6 +142,9 @@ TABLES: dict[str, Callable[[], str]] = {
     "precision": lambda: keys(Precision),
     "data": lambda: keys(DataConfig, Batching),
     "transformer": lambda: keys(TransformerConfig),
+    "decoder": lambda: keys(DecoderConfig, without=[TransformerConfig]),
+    "decoder data": lambda: keys(DecoderData, without=[DataConfig]),
+    "rotary decoder": lambda: keys(RotaryDecoderConfig, without=[DecoderConfig]),
     "models": model_keys,
     "schedules": schedules,
     "tasks": lambda: table("Task | Input", ([f"`{name}`", about] for name, about in TASKS.items())),

@@ -127,6 +127,10 @@ def small_model(name, dropout=0.0):
     """The `model` section."""
     blocks = {"hidden_size": 8, "num_hidden_layers": 1, "num_heads": 2, "filter_size": 16, "dropout_rate": dropout}
     blocks |= {"vocab_size": "auto", "max_position_embeddings": "auto"}
+    rotary = blocks | {"attention_dropout_rate": dropout, "embedding_dropout_rate": dropout, "rotary_dim": 4}
+    rotary |= {"use_projection_bias_in_attention": False, "use_ffn_bias_in_attention": False, "use_ffn_bias": False}
+    llama = {"position_embedding_type": "rotary", "norm_type": "rmsnorm", "nonlinearity": "swiglu"}
+    llama |= {"attention_module": "multiquery_attention", "extra_attention_params": {"num_kv_groups": 1}}
     t5 = {"d_model": 8, "d_kv": 4, "d_ff": 16, "num_heads": 2, "encoder_num_hidden_layers": 1, "dropout_rate": dropout}
     unet = {"encoder_filters": [4, 8], "decoder_filters": [4], "norm_layer": "group", "norm_kwargs": {"num_groups": 2}}
     return {
@@ -136,6 +140,8 @@ def small_model(name, dropout=0.0):
         "bert/token_classifier": blocks | {"num_classes": "auto"},
         "bert/qa": blocks,
         "gpt2": blocks | {"attention_dropout_rate": dropout},
+        "llama": rotary | llama | {"attention_sliding_window_length": 12, "rotary_pairing": "halves"},
+        "gptj": rotary | {"use_ffn_bias": True, "use_bias_in_output": True},
         "t5": t5 | {"src_vocab_size": "auto", "extra_ids": 4, "mlm_loss_scaling": "num_masked"},
         "unet": unet | {"loss": "ssce"},
     }[name]

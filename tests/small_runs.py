@@ -28,6 +28,7 @@ class Job:
 
     model: str
     task: str
+    packed: bool = False
 
     def __str__(self):
         return f"{self.model.split('/')[-1]}-{self.task}"
@@ -41,6 +42,8 @@ JOBS = [
     Job("bert/token_classifier", "tokens"),
     Job("bert/qa", "qa"),
     Job("gpt2", "finetune"),
+    Job("llama", "finetune"),
+    Job("gptj", "finetune"),
     Job("t5", "translation"),
     Job("unet", "images"),
 ]
@@ -49,6 +52,10 @@ CORPUS_JOBS = [Job("bert", "bert"), Job("gpt2", "lm"), Job("t5", "t5")]
 
 # Ways to name all the rows, in order. With each, the other keys below select every row once.
 SOURCES = ["one folder", "mixture of one", "two folders", "mixture of two"]
+
+
+def parts_of(source):
+    return [ALL] if source in SOURCES[:2] else [FIRST, SECOND]
 
 
 def _write_premasked(folder, numbers, max_seq_length=24):
@@ -113,6 +120,7 @@ class Lab:
                 Image.fromarray(np.array(mask_colours, np.uint8)[np.array(Image.open(path))]).save(path)
             if job.task in small_data.TOKENIZER_OF:
                 options["tokenizer"] = str(self.tokenizer(small_data.TOKENIZER_OF[job.task], swapped_tokens))
+            options |= {"pack_documents": True} if job.packed else {}
             preprocess(job.task, raw, folder, processes=1, **small_data.OPTIONS[job.task] | options)
         return str(folder)
 
@@ -127,13 +135,16 @@ class Lab:
         if job in CORPUS_JOBS:
             get_eval_dataloader = model_folder(job.model).code()[2]
             return len(get_eval_dataloader(self.params(job, {"data_dir": self.folder(job, numbers), "batch_size": 1})))
-        return len(self.examples_by_row(job, numbers))
+        return len(Shards(self.folder(job, numbers)) if job.packed else self.examples_by_row(job, numbers))
+
+    def rows_in(self, job, source):
+        return sum(self.rows(job, numbers) for numbers in parts_of(source))
 
     def all_rows(
         self, job, source, data_subset=False, num_samples=False, group_by_length=False, other_label_order=False
     ):
         """Data keys that select each row once. With `other_label_order` the last folder numbers its labels backwards."""
-        parts = [ALL] if source in ("one folder", "mixture of one") else [FIRST, SECOND]
+        parts = parts_of(source)
         folders = [self.folder(job, numbers) for numbers in parts]
         if other_label_order:
             backwards = ",".join(reversed(small_data.OPTIONS[job.task]["labels"].split(",")))
@@ -144,7 +155,7 @@ class Lab:
         else:
             keys = {"data_dir": folders if len(folders) > 1 else folders[0]}
         keys |= {"data_subset": "0.0-0.3,0.3-1.0"} if data_subset else {}
-        keys |= {"num_samples": self.rows(job)} if num_samples else {}
+        keys |= {"num_samples": self.rows_in(job, source)} if num_samples else {}
         return keys | ({"group_by_length": True} if group_by_length else {})
 
     def params(self, job, data=None, eval_data=None):

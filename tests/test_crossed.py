@@ -1,10 +1,12 @@
 """Features crossed in pairs: every two values of different axes meet in some run, which must agree with a plain one.
 
 To cover a new feature, add a value or an axis to `AXES`, say in `configure` what it sets, and list in `IMPOSSIBLE` what
-it cannot meet. The plain run has the first value of every axis but the model.
+it cannot meet. The plain run has the first value of every axis but the model and LoRA.
 """
 
 import itertools
+import math
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -14,7 +16,8 @@ from helpers import serving
 from small_runs import JOBS, SOURCES, Lab
 
 from modelzoo.errors import RunError
-from modelzoo.models import load
+from modelzoo.models.loading import open_model
+from modelzoo.models.merging import merged
 
 AXES = {
     "job": JOBS,
@@ -28,12 +31,15 @@ AXES = {
     "resumed": [False, True],
     "from_hugging_face": [False, True],
     "other_label_order": [False, True],
+    "packed": [False, True],
+    "lora": [False, True],
 }
 IMPOSSIBLE = [
     {"precision": "cbfloat16", "device": "CPU"},  # only the emulator has the format
     *({"group_by_length": True, "device": device} for device in AXES["device"][1:]),  # a graph has one shape
     *({"from_hugging_face": True, "job": job} for job in JOBS if job.model in ("fc_mnist", "unet")),
     *({"other_label_order": True, "job": job} for job in JOBS if job.task not in ("classify", "tokens")),
+    *({"packed": True, "job": job} for job in JOBS if job.task != "finetune"),
 ]
 STEPS, CUT = 4, 2
 LOSS_TOLERANCE = {"float32": 1e-4, "cbfloat16": 0.02}
@@ -81,8 +87,16 @@ def address():
 
 def configure(lab, row, batch_size, address=None):
     job = row["job"]
+    data = replace(job, packed=row["packed"])
     switches = {key: row[key] for key in ("data_subset", "num_samples", "group_by_length", "other_label_order")}
-    params = lab.params(job, lab.all_rows(job, row["source"], **switches))
+    params = lab.params(job, lab.all_rows(data, row["source"], **switches))
+    if row["packed"]:  # each step takes all the rows, however few and uneven they are
+        batch_size = lab.rows_in(data, row["source"])
+        params["train_input"]["drop_last"] = False
+    if row["lora"]:
+        params["model"]["lora_params"] = {"r": 2, "alpha": 4} | (
+            {"target_modules": ["Conv2d"]} if job.model == "unet" else {}
+        )
     params["train_input"]["batch_size"] = batch_size
     start = lab.exported(job) if row["from_hugging_face"] else lab.trained(job)
     params["runconfig"] |= {"checkpoint_path": start, "load_checkpoint_states": "model", "max_steps": STEPS}
@@ -94,7 +108,7 @@ def configure(lab, row, batch_size, address=None):
     }[row["device"]]
     if row["accumulation"] == "grad_accum_steps":
         params["optimizer"]["grad_accum_steps"] = 2
-        params["train_input"]["batch_size"] = batch_size // 2
+        params["train_input"]["batch_size"] = math.ceil(batch_size / 2)
     if row["accumulation"] == "micro-batches":
         params["train_input"]["micro_batch_size"] = params["eval_input"]["micro_batch_size"] = 3
     if row["precision"] != "float32":
@@ -107,23 +121,24 @@ def plain_row(job):
 
 
 @cache
-def plain_run(lab, job, batch_size):
-    return lab.run(job, configure(lab, plain_row(job), batch_size))
+def plain_run(lab, job, batch_size, lora):
+    return lab.run(job, configure(lab, plain_row(job) | {"lora": lora}, batch_size))
 
 
 def weights(checkpoint):
-    return torch.cat([weight.detach().flatten() for weight in load(checkpoint).parameters()])
+    model = merged(open_model(str(checkpoint))).model
+    return torch.cat([weight.detach().flatten() for weight in model.state_dict().values()])
 
 
 @pytest.mark.parametrize("row", all_pairs(), ids=name_of)
 def test_a_run_agrees_with_the_plain_one(lab, address, row):
     job, tolerance = row["job"], LOSS_TOLERANCE[row["precision"]]
-    # Grouping changes which rows share a batch, so it can agree only where each step takes all of them.
-    batch_size = lab.rows(job) if row["group_by_length"] else 8
+    # Grouping and packing change which examples share a batch, so they can agree only where each step takes all.
+    batch_size = lab.rows(job) if row["group_by_length"] or row["packed"] else 8
     params, model_dir = configure(lab, row, batch_size, address), lab.new_path()
     if row["resumed"]:
         assert lab.run(job, params, model_dir=model_dir, max_steps=CUT).step == CUT
-    found, plain = lab.run(job, params, model_dir=model_dir), plain_run(lab, job, batch_size)
+    found, plain = lab.run(job, params, model_dir=model_dir), plain_run(lab, job, batch_size, row["lora"])
 
     assert len(found.losses) == STEPS and found.losses == pytest.approx(plain.losses, rel=tolerance)
     start, end = weights(lab.trained(job)), weights(plain.checkpoint)

@@ -124,8 +124,8 @@ class DecoderData(DataConfig):
     """By default the data's. A corpus can be cut to any length."""
     pad_last: bool | None = None
     """Pad a corpus's last window and keep it. By default on for our shards."""
-    use_vsl: bool | None = None
-    """Whether rows hold several documents, which do not see each other. By default as the shards were made."""
+    use_vsl: bool = False
+    """Whether rows hold several documents, which do not see each other. If the key is left out, the shards decide."""
     data_transforms: list[SinkTokens] | None = None
     """`[{name: add_sink_tokens, sink_token_id, num_sink_tokens, truncate_to_original_length}]` puts that token in
     front of each row."""

@@ -43,7 +43,7 @@ class Windows(TokenDataset[Shards]):
         self.check_length(self.length + data.added_tokens, None, model.longest_row)
 
     def _check_packing(self, data: DecoderData) -> None:
-        if self.is_packed and data.use_vsl is False:
+        if self.is_packed and not data.use_vsl and "use_vsl" in data.model_fields_set:
             raise InputError(
                 f"{self.folder} holds packed documents, which would see each other with use_vsl: false. "
                 "Set it to true, or leave it out."

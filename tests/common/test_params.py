@@ -218,6 +218,10 @@ CEREBRAS_GPT = {"111m": 111_050_496, "256m": 255_977_024, "590m": 590_310_912, "
 CEREBRAS_GPT |= {"2p7b": 2_651_553_280, "6p7b": 6_658_404_352, "13b": 12_853_386_240}
 SIZES = {f"gpt3 cerebras_gpt_{size}": count for size, count in CEREBRAS_GPT.items()}
 SIZES |= {"gpt2 small": 124_439_808, "gpt2 xl": 1_557_611_200, "bert base": 110_106_428, "t5 small": 60_506_624}
+SIZES |= {"llama smollm2_135m": 134_515_008, "llama llama2_7b": 6_738_415_616, "llama llama2_70b": 68_976_648_192}
+SIZES |= {"llama llama3p2_1b": 1_235_814_400, "llama llama3p1_8b": 8_030_261_248, "llama llama3p1_70b": 70_553_706_496}
+SIZES |= {"mistral 7b": 7_241_732_096, "gptj 6b": 6_050_882_784}
+SIZES |= {"gpt-neox pythia_160m": 162_322_944, "gpt-neox 20b": 20_554_567_680}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -237,10 +241,10 @@ def vendor_files(release):
 
 
 @needs_shared
-@pytest.mark.parametrize("release", ["1.7.1", "1.9.1", "2.2.1", "2.10.0"])
+@pytest.mark.parametrize("release", ["1.7.1", "1.9.1", "2.2.1", "2.3.1", "2.4.3", "2.10.0"])
 def test_every_vendor_file_builds_its_model(release):
     files = vendor_files(release)
-    assert len(files) > 25
+    assert len(files) >= {"2.3.1": 6, "2.4.3": 2}.get(release, 26)
     for name, path in files:
         content = yaml.safe_load(path.read_text())
         if "sparsity" in content or "sparsity" in content.get("trainer", {}).get("init", {}):
@@ -250,7 +254,7 @@ def test_every_vendor_file_builds_its_model(release):
             assert all(weight.is_meta for weight in build_without_weights(name, path).parameters())
 
 
-@pytest.mark.parametrize("name", [*FIVE, *HEADS])
+@pytest.mark.parametrize("name", [*FIVE, *HEADS, "llama", "gptj"])
 def test_params_are_translated_and_each_section_validated_once(name):
     params, validated = tiny(name), Counter()
     validate = Section.model_validate.__func__

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import FIVE, HEADS, Line, agree, fit, needs_gpu, points, tiny, train
+from helpers import DECODERS, FIVE, HEADS, Line, agree, fit, needs_gpu, points, tiny, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.testing import assert_close
@@ -184,14 +184,14 @@ def test_a_model_must_return_one_loss():
         fit(Rows)
 
 
-@pytest.mark.parametrize("name", [*FIVE, *HEADS, "gpt3", "transformer"])
+@pytest.mark.parametrize("name", [*FIVE, *HEADS, *DECODERS, "gpt3", "transformer"])
 def test_every_model_learns_with_its_shipped_optimizer(name):
     """The labels' frequencies alone take 2% off the classifier's loss, so it too must read its input to pass."""
     params = tiny(name, "eval_input.split=train", "runconfig.eval_steps=4")
     assert train(name, params, 60).metrics["loss"] < 0.94 * train(name, params, mode="eval").metrics["loss"]
 
 
-@pytest.mark.parametrize("name", [*FIVE, *HEADS, "gpt3", "transformer"])
+@pytest.mark.parametrize("name", [*FIVE, *HEADS, *DECODERS, "gpt3", "transformer"])
 def test_every_model_agrees_on_the_emulator_and_predicts(name):
     cpu, emulated = (train(name, tiny(name, exact=True), device=device) for device in ("CPU", "CSX"))
     agree(emulated.losses, cpu.losses)
@@ -217,7 +217,7 @@ def test_asking_for_a_missing_gpu():
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", FIVE)
+@pytest.mark.parametrize("name", FIVE + DECODERS)
 @pytest.mark.parametrize("half", [None, "bfloat16", "float16"])
 def test_the_gpu_follows_the_cpu(name, half):
     mixed = (

@@ -90,6 +90,8 @@ def test_every_model_trains_and_resumes_exactly_with_dropout():
         ("t5", "fsdp", None),
         ("gpt2", "fsdp", "Lamb"),
         ("bert", "fsdp", None),
+        ("mistral", "fsdp", None),
+        ("gptj", "ddp", None),
     ]
     for name, how, optimizer in pairs:
         params = tiny(name, f"runconfig.distributed_strategy={how}")

@@ -34,7 +34,7 @@ def address():
         yield address
 
 
-@pytest.mark.parametrize("name", FIVE)
+@pytest.mark.parametrize("name", [*FIVE, "mistral", "gptj"])
 def test_every_way_to_run_agrees_and_resumes_on_the_others(name, address):
     params, cpu = tiny(name, exact=True), train(name, tiny(name, exact=True))
     ways = [{"execution_strategy": "pipeline"}, {"weight_store": "store"}, {"cs_ip": address}]

@@ -180,7 +180,7 @@ def test_padding_counters_and_views_survive_rounding(name, level):
     assert result.losses == pytest.approx(fit(Padded).losses, rel=0.05) and result.model.seen.tolist() == [5008, 5008]
 
 
-@pytest.mark.parametrize("name", FIVE)
+@pytest.mark.parametrize("name", [*FIVE, "mistral", "gptj"])
 def test_every_model_follows_float32_in_cbfloat16(name):
     exact, narrow = (train(name, tiny(name, *more), 10, "CSX") for more in ([], ["model.fp16_type=cbfloat16"]))
     assert narrow.losses != exact.losses and narrow.losses == pytest.approx(exact.losses, rel=0.03)
