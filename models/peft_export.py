@@ -23,7 +23,7 @@ from modelzoo.errors import InputError
 from modelzoo.files import write_json
 from modelzoo.models.exported_weights import their_weights
 from modelzoo.models.loading import Opened
-from modelzoo.models.saving import export_conversion, new_folder, write_hugging_face
+from modelzoo.models.saving import export_conversion, new_folder, write_hugging_face, write_tokenizer
 
 _PREFIX = "base_model.model."  # of every name in peft's file
 # peft's other task types expect a head in the file, whether or not it was trained.
@@ -74,6 +74,10 @@ def write_peft(opened: Opened, assets: dict[str, str], folder: Path) -> None:
             write_hugging_face(opened, assets, partial / "base")
             config["base_model_name_or_path"] = str(folder / "base")
             log.info("The frozen weights are stored nowhere else on their own, so they go to %s.", folder / "base")
+        if "tokenizer.json" in assets:  # it may have tokens or a chat template that the base's lacks
+            write_tokenizer(
+                assets, {"model_type": conversion.model_type, "architectures": [rows.architecture]}, partial
+            )
         write_json(partial / "adapter_config.json", config)
         stored = {_PREFIX + name: value.detach().contiguous().clone() for name, value in tensors.items()}
         save_file(stored, partial / "adapter_model.safetensors", {"format": "pt"})

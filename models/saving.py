@@ -48,7 +48,7 @@ def write_hugging_face(
 
     with new_folder(folder) as partial:
         if "tokenizer.json" in assets:
-            ids = _write_tokenizer(assets, config, partial)
+            ids = write_tokenizer(assets, config, partial)
             config |= {key: index for key, index in ids.items() if config.get(key) is None}
         else:
             log.warning("The source has no tokenizer, so the folder has none. Add one with --tokenizer.")
@@ -81,7 +81,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write_tokenizer(assets: dict[str, str], config: dict[str, Any], folder: Path) -> dict[str, Any]:
+def write_tokenizer(assets: dict[str, str], config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Returns the token ids that belong in config.json."""
     tokenizer, model_type = Tokenizer.from_assets(assets), config["model_type"]
     backend = tokenizers.Tokenizer.from_str(tokenizer.definition)

@@ -16,8 +16,7 @@ from torch import Tensor
 
 from modelzoo import __version__
 from modelzoo.common.checkpoints import nested
-from modelzoo.common.mdl_file import FORMAT_VERSION, LORA_FORMAT_VERSION, MdlFile, checksum
-from modelzoo.common.pytorch.lora import is_adapter_weight
+from modelzoo.common.mdl_file import FORMAT_VERSION, MdlFile, checksum
 from modelzoo.errors import InputError
 from modelzoo.files import atomic
 
@@ -81,7 +80,10 @@ def write(
     description: dict[str, Any],
     read: Callable[[Tensor], Tensor] = lambda tensor: tensor.detach().cpu(),
 ) -> None:
-    """`read` gives a tensor's whole value, and is called once for each, in `write_order`."""
+    """`read` gives a tensor's whole value, and is called once for each, in `write_order`.
+
+    The `description` may state a later `version`.
+    """
     entries, offset = {}, 0
     for name in write_order(tensors):
         tensor, dtype = tensors[name], str(tensors[name].dtype).removeprefix("torch.")
@@ -90,12 +92,10 @@ def write(
         entries[name] = {"dtype": _DTYPES[dtype], "shape": list(tensor.shape), "data_offsets": [offset, offset + size]}
         offset += size
     checksums = dict.fromkeys(entries, checksum(b""))  # of fixed width, so the header can be rewritten in place
-    has_lora = "base" in description or any(map(is_adapter_weight, description["weights"]))
-    version = LORA_FORMAT_VERSION if has_lora else FORMAT_VERSION
 
     def header() -> bytes:
         layout = {name: [entry["dtype"], entry["shape"], checksums[name]] for name, entry in entries.items()}
-        text = json.dumps({"version": version, "written_by": __version__, **description, "tensors": layout})
+        text = json.dumps({"version": FORMAT_VERSION, "written_by": __version__, **description, "tensors": layout})
         encoded = json.dumps({"__metadata__": {"modelzoo": text, "crc32": checksum(text.encode())}, **entries}).encode()
         encoded += b" " * (-len(encoded) % 8)
         return struct.pack("<Q", len(encoded)) + encoded

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from modelzoo.common.checkpoints.file import Checkpoint, collect
-from modelzoo.common.pytorch.lora import is_adapter_weight
+from modelzoo.common.pytorch.lora import adapters_of, is_adapter_weight
 from modelzoo.console import log
 from modelzoo.errors import InputError, count
 
@@ -71,7 +71,8 @@ def load_weights(
     covered = {id(own[name]): name for name in shared}  # a tied weight is loaded once
     missing = [name for name, tensor in own.items() if id(tensor) not in covered]
     if not adapters:
-        missing = [name for name in missing if not is_adapter_weight(name)]
+        factors = {id(factor) for adapter in adapters_of(model) for factor in (adapter.a, adapter.b)}
+        missing = [name for name in missing if id(own[name]) not in factors]
     unused = [name for name in shapes if name not in own]
     if dropped := [name for name in adapters if name not in own and not name.startswith(heads)]:
         raise WeightsDiffer(

@@ -19,6 +19,7 @@ from modelzoo.device import Device, Workload
 from modelzoo.device.base import in_eval_mode
 from modelzoo.device.host import discarding_host_calls
 from modelzoo.errors import InputError
+from modelzoo.process import return_freed_memory
 
 
 @contextmanager
@@ -86,6 +87,8 @@ class Evaluator:
     ) -> dict[str, float] | None:
         """Returns None, and records nothing, if a request to stop comes first."""
         device = self.run.device
+        # Training and evaluation free blocks of different sizes, which the other cannot reuse. Kept, they would add up.
+        return_freed_memory()
         values: dict[str, float] = {}
         collected: list[summaries.Summary] = []
         with evaluating(device, self.run.seed):
@@ -98,6 +101,7 @@ class Evaluator:
                 for name, value in (summed_metrics(device) | {"loss": loss}).items():
                     values[prefix + name] = value
         reset_all_metrics(device.model)
+        return_freed_memory()
         self.last = {"loss": values["loss"]} | values
         if records:
             self.reporter.record("eval", step, self.last, collected, other_weights=other_weights)

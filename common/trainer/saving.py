@@ -9,7 +9,7 @@ from torch import Tensor
 
 from modelzoo.common.checkpoints import file
 from modelzoo.common.checkpoints.base import Base
-from modelzoo.common.mdl_file import checkpoints_in
+from modelzoo.common.mdl_file import LORA_FORMAT_VERSION, checkpoints_in
 from modelzoo.device import Device
 from modelzoo.errors import RunError
 
@@ -59,6 +59,8 @@ def _content(
     device: Device, state: Mapping[str, Any], base: Base | None, path: Path
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors, description = file.collect(device.model.state_dict(keep_vars=True), state)
+    if "lora" in state["run"]:
+        description["version"] = LORA_FORMAT_VERSION
     return base.split(tensors, description, device.weights.read, path.parent) if base else (tensors, description)
 
 

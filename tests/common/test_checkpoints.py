@@ -24,6 +24,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from modelzoo.common.checkpoints import Checkpoint, DamagedCheckpoint, file
 from modelzoo.common.data.loader import Batches
+from modelzoo.common.mdl_file import LORA_FORMAT_VERSION
 from modelzoo.common.run_utils import Callback
 from modelzoo.common.trainer.results import Results
 from modelzoo.device.kernels import fast_products
@@ -283,7 +284,7 @@ def test_a_users_checkpoint_needs_its_code():
 
 def test_a_newer_format_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(file, "FORMAT_VERSION", file.LORA_FORMAT_VERSION + 1)
+        patch.setattr(file, "FORMAT_VERSION", LORA_FORMAT_VERSION + 1)
         fit(model_dir="run")
     with pytest.raises(InputError, match="Upgrade modelzoo"):
         fit(model_dir="run", max_steps=9)

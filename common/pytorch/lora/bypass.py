@@ -16,7 +16,8 @@ def direct_reads(model: nn.Module, sites: Iterable[Site]) -> Iterator[tuple[str,
         parts = site.weight_name.split(".")
         read = re.compile(rf"\.{re.escape('.'.join(parts[-2:]))}\b(?!\.(device|dtype|shape|size)\b)")
         for depth in range(len(parts) - 1):
-            methods = _own_methods(type(model.get_submodule(".".join(parts[:depth]))))
+            kind: type = type(model.get_submodule(".".join(parts[:depth])))
+            methods = _own_methods(kind)
             yield from ((site.weight_name, method) for method, source in methods.items() if read.search(source))
 
 

@@ -30,12 +30,12 @@ def add_lora(model: nn.Module, configs: Sequence[LoraConfig], vendor_classes: Ve
     _replace_torch_attention(model, {site.owner for site, _ in chosen})
     for site, config in chosen:
         attach(site, config)
-    for weight, method in dict(direct_reads(model, (site for site, _ in chosen))).items():
+    for name, method in dict(direct_reads(model, (site for site, _ in chosen))).items():
         log.warning(
             "%s reads %s itself. The adapter acts only where the layer is called, so a merged model would compute "
             "something else. Call the layer, or leave it out of target_modules.",
             method,
-            weight,
+            name,
         )
 
 
