@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from modelzoo.console import log
 from modelzoo.data_preprocessing.bin_packing import pack
 from modelzoo.data_preprocessing.writer import ShardWriter
 
 GPT_FEATURES = ["input_ids", "attention_mask", "labels"]
 PACKED_FEATURES = [*GPT_FEATURES, "attention_span", "position_ids"]
 PADDING = "positions of padding"  # the name of their count
+HIGH_PADDING = 0.03
 
 Span = tuple[int, int]  # where a piece's bytes are in the spool
 Tokens = tuple[np.ndarray, np.ndarray]  # a piece's ids, and for each whether predicting it counts in the loss
@@ -32,6 +34,12 @@ def write_packed(
         writer.add_row(data=_packed_row([read(*span) for span in members], length, pad_id))
         writer.counts["rows"] += 1
         writer.counts[PADDING] += length - sum(map(positions, members))
+    if writer.counts[PADDING] - length > HIGH_PADDING * length * writer.counts["rows"]:  # the last row may be short
+        log.warning(
+            "Over %.0f%% of %s is padding, as a row has room for few documents. A higher --max_seq_length packs better.",
+            100 * HIGH_PADDING,
+            writer.folder,
+        )
 
 
 def _packed_row(pieces: Sequence[Tokens], length: int, pad_id: int) -> np.ndarray:

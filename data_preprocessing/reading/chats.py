@@ -33,6 +33,8 @@ def read_chat(record: Record, field: str, turn_keys: str | None) -> Chat:
     if field not in record:
         raise ChatError(f"the record has no {field!r}, only {quoted(record) or 'nothing'}. Set --messages_key.")
     turns = _as_list(record[field])
+    if turns is None and isinstance(record[field], str) and record[field].lstrip().startswith("["):
+        raise ChatError(f"the list in {field!r} is not valid JSON. Save it with json.dumps.")
     if not turns:
         raise ChatError(f'{field!r} is not a list of turns such as [{{"role": "user", "content": "Hi"}}]. Mend it.')
     messages = [_message(turn, f"turn {number}", turn_keys) for number, turn in enumerate(turns, 1)]

@@ -37,7 +37,7 @@ def read_examples(reader: Reader, path: Path) -> Iterator[Pair | ChatRecord]:
         chosen = {"messages_key": [options.messages_key]}
     else:
         chosen = {"prompt_key": options.prompt_key.split(","), "completion_key": [options.completion_key]}
-    file = open_records(reader, path, ("prompt", "completion", INSTRUCTION, *OUTPUTS, *CHAT_FIELDS), chosen)
+    file = open_records(reader, path, (*CHAT_FIELDS, "prompt", "completion", INSTRUCTION, *OUTPUTS), chosen)
     if field := _chat_field(file, options):
         yield from _chats(file, field)
         return

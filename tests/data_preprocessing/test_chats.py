@@ -340,6 +340,7 @@ def test_a_long_chat_is_dropped_or_loses_its_last_exchanges_and_then_its_start()
         ({"messages": ["hi", "there"]}, "turn 1 is not an object"),
         ({"messages": []}, "'messages' is not a list of turns"),
         ({"messages": "hi"}, "'messages' is not a list of turns"),
+        ({"messages": "[{'role': 'user'} {}]"}, "the list in 'messages' is not valid JSON"),
         ({"turns": SHORT}, "the record has no 'messages', only 'turns'"),
         ({"messages": CHATS[2], "system": "other"}, "the field 'system' and the first turn"),
         ({"messages": CHATS[2]}, r"the chat template refuses the conversation \(no system turns\)"),

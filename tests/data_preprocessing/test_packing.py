@@ -137,6 +137,12 @@ def test_splits_share_no_document_and_the_bytes_do_not_depend_on_how_the_job_ran
     assert contents("resumed") == contents("plain")
 
 
+@pytest.mark.parametrize("length, warns", [(16, True), (160, False)])
+def test_high_padding_gets_a_warning_whose_advice_works(length, warns, capsys):
+    make("lm", {"a.jsonl": jsonl([{"text": "\x01" * 10}] * 33)}, pack_documents=True, max_seq_length=length)
+    assert ("A higher --max_seq_length" in capsys.readouterr().out) == warns
+
+
 @pytest.mark.parametrize("flags", [{"no_pack": True}, {"min_seq_length": 5}])
 def test_flags_that_contradict_packing_are_refused(flags):
     with pytest.raises(InputError, match=f"--{next(iter(flags))}"):
