@@ -52,7 +52,7 @@ def write_weights(tensors: dict[str, Tensor], folder: Path, dtype_name: str, max
     dtype = getattr(torch, dtype_name)
     sizes = {name: tensor.numel() * dtype.itemsize for name, tensor in tensors.items()}
     shards = _shards(sizes, max_shard_gb * 1e9)
-    file_of = {}
+    file_of: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         save_file({name: _stored(name, tensors[name], dtype) for name in names}, folder / file, {"format": "pt"})

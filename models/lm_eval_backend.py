@@ -96,7 +96,8 @@ class Backend(TemplateLM):
             askers[tuple(whole[:-1][-self.max_length :])].append(index)
         self._warn_of_cuts(sum(len(context) + len(rest) - 1 > self.max_length for _, context, rest in requests))
 
-        inputs, answers = list(askers), {}
+        inputs = list(askers)
+        answers: dict[int, tuple[float, bool]] = {}
         with console.progress("Scoring", len(requests), lines=True) as report:
             for rows in batches_by_length([len(ids) for ids in inputs], self.batch_size):
                 batch = [inputs[row] for row in rows]
@@ -112,7 +113,8 @@ class Backend(TemplateLM):
         for index, request in enumerate(requests):
             ids = self.tok_encode(request.args[0])
             for window in utils.get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1):
-                windows.append((None, *utils.make_disjoint_window(window)))
+                context, continuation = utils.make_disjoint_window(window)
+                windows.append((None, context, continuation))
                 owners.append(index)
         totals = [0.0] * len(requests)
         for index, (log_probability, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):

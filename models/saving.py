@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from tokenizers.processors import TemplateProcessing
 
 from modelzoo.common.checkpoints import file
 from modelzoo.common.checkpoints.conversion import Conversion
+from modelzoo.common.data.chat_template import ChatTemplate
 from modelzoo.common.data.tokenizer import Tokenizer
 from modelzoo.common.model_spec import ModelOffer
 from modelzoo.common.pytorch.generation_config import GENERATION_CONFIG, GenerationConfig
@@ -128,6 +129,16 @@ def _write_generation_config(assets: dict[str, str], config: dict[str, Any], fol
     if config.get("decoder_start_token_id", 0) is None:
         ids["decoder_start_token_id"] = 0
     stop_ids = GenerationConfig.from_assets(assets, "the model").stop_ids(ids.get("eos_token_id"))
+    if (end_of_turn := _end_of_turn_id(assets)) is not None and end_of_turn not in stop_ids:
+        stop_ids = [*stop_ids, end_of_turn]
     stops = {"eos_token_id": stop_ids if len(stop_ids) > 1 else stop_ids[0]} if stop_ids else {}
     write_json(folder / GENERATION_CONFIG, ids | stored | stops)
     return ids | stops
+
+
+def _end_of_turn_id(assets: dict[str, str]) -> int | None:
+    """The token that ends a reply in the chat template, if any. transformers stops there only if it is told to."""
+    with suppress(InputError):  # there is no tokenizer, or its template does not render
+        tokenizer = Tokenizer.from_assets(assets)
+        return ChatTemplate(tokenizer).stop_id if tokenizer.chat_template else None
+    return None

@@ -134,8 +134,8 @@ class Converted:
             parts[:] = sorted({part[0]: part for part in parts}.values())  # copies of a tied weight count once
             shapes = [foreign.shapes[name][:: -1 if transposed else 1] for _, transposed, name in parts]
             self.shapes[ours] = (sum(shape[0] for shape in shapes), *shapes[0][1:]) if len(shapes) > 1 else shapes[0]
-        for ours, (name, _, sharers) in self._interleaved.items():
-            self.shapes[ours] = (foreign.shapes[name][0] // sharers, *foreign.shapes[name][1:])
+        for ours, (name, _, shares) in self._interleaved.items():
+            self.shapes[ours] = (foreign.shapes[name][0] // shares, *foreign.shapes[name][1:])
         self._heads = foreign.config.get(names.heads or "")
 
     @property
@@ -145,8 +145,8 @@ class Converted:
     def weight(self, name: str) -> Tensor:
         read = self.foreign.readers
         if name in self._interleaved:
-            theirs, place, sharers = self._interleaved[name]
-            return read[theirs]().unflatten(0, (self._heads, sharers, -1))[:, place].flatten(0, 1)
+            theirs, place, shares = self._interleaved[name]
+            return read[theirs]().unflatten(0, (self._heads, shares, -1))[:, place].flatten(0, 1)
         parts = [read[theirs]().T if transposed else read[theirs]() for _, transposed, theirs in self._parts[name]]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
 

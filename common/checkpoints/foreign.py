@@ -75,10 +75,7 @@ class Foreign:
         if found:
             tokenizer = Tokenizer.from_assets(found, self.path)
             assets |= tokenizer.assets
-            settings = tokenizer.settings
-            if template := self.folder.find("chat_template.jinja"):
-                settings["chat_template"] = template.read_text(encoding="utf-8")
-            assets |= {SETTINGS: json.dumps(settings)} if settings else {}
+            assets |= {SETTINGS: json.dumps(tokenizer.settings)} if tokenizer.settings else {}
         if generation := self.folder.read_json(GENERATION_CONFIG) or generation_keys(self.config):
             assets[GENERATION_CONFIG] = json.dumps(within_vocabulary(generation, self.config.get("vocab_size")))
         return assets

@@ -14,6 +14,9 @@ from modelzoo.device.kernels.cross_entropy import LowRank
 
 __all__ = ["VocabularyHead", "mean_over"]
 
+# In evaluation, a longer row's logits are made a piece at a time. All of Llama 3's 131,072 would take 67 GB.
+POSITIONS_AT_ONCE = 4096
+
 
 def mean_over(mask: Tensor) -> Tensor:
     """The factor that turns a masked sum into a mean; an empty mask gives a mean of 0, not NaN."""
@@ -51,21 +54,28 @@ class VocabularyHead(nn.Module):
         self, hidden: Tensor, labels: Tensor | None = None, mask: Tensor | None = None, scale: Tensor | float = 1.0
     ) -> Tensor:
         """The logits; or `scale` times the cross-entropy summed where `mask` is 1."""
-        update = self.low_rank(hidden) if self.low_rank else None
         if labels is None:
-            return _updated(kernels.linear(hidden, self.weight, self.bias), update)
+            return self._with_update(kernels.linear(hidden, self.weight, self.bias), hidden)
         mask = labels >= 0 if mask is None else mask
         if self.training:
+            update = self.low_rank(hidden) if self.low_rank else None
             shares = mask * scale
             return linear_cross_entropy(hidden, self.weight, self.bias, labels, shares, self.label_smoothing, update)
-        logits = _updated(F.linear(hidden, self.weight, self.bias), update)
+        size = POSITIONS_AT_ONCE
+        if labels.shape[-1] <= size:
+            return self._evaluate(hidden, labels, mask) * scale
+        pieces = map(self._evaluate, hidden.split(size, -2), labels.split(size, -1), mask.split(size, -1))
+        return torch.stack(list(pieces)).sum() * scale
+
+    def _evaluate(self, hidden: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
+        """The summed cross-entropy. It also updates the metrics."""
+        logits = self._with_update(F.linear(hidden, self.weight, self.bias), hidden)
         labels = labels.long().masked_fill(mask == 0, 0)
         total = (F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="none") * mask.flatten()).sum()
         if self.accuracy and self.perplexity:
             self.accuracy(labels, logits.argmax(-1), mask)
             self.perplexity(labels, total, mask)
-        return total * scale
+        return total
 
-
-def _updated(logits: Tensor, update: LowRank | None) -> Tensor:
-    return logits if update is None else logits.add_(F.linear(*update))
+    def _with_update(self, logits: Tensor, hidden: Tensor) -> Tensor:
+        return logits.add_(F.linear(*self.low_rank(hidden))) if self.low_rank else logits

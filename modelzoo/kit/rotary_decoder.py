@@ -1,6 +1,6 @@
 """The keys that Llama and GPT-J share, and their translation to `Attention`, `MLP` and `Rotary`."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -13,6 +13,7 @@ from modelzoo.kit.decoder import DecoderConfig
 from modelzoo.kit.rope_keys import ScalingArguments, ScalingType, scaling_from
 from modelzoo.kit.transformer import TRANSFORMER_KEYS, InitializerSpec, Lower, scaled, truncated_normal
 
+_COMPILER_HINTS = ("fold_rope_consts", "use_experimental_flex_api")
 _QKV, _OUTPUT = "blocks.*.[qkv]_proj.weight", "blocks.*.o_proj.weight"
 _GATE, _UP, _DOWN = "blocks.*.gate_proj.weight", "blocks.*.up_proj.weight", "blocks.*.down_proj.weight"
 
@@ -56,8 +57,8 @@ class GroupedQueries(Section):
 class RotaryDecoderConfig(DecoderConfig):
     """The `model` keys of the decoders that are built from `Attention`, `MLP` and `Rotary`."""
 
-    no_effect = (*DecoderConfig.no_effect, "fold_rope_consts", "use_experimental_flex_api")  # hints for a compiler
-    fixed_on_resume = ("num_heads", "rotary_dim", "rotary_pairing")
+    no_effect: ClassVar[tuple[str, ...]] = (*DecoderConfig.no_effect, *_COMPILER_HINTS)
+    fixed_on_resume: ClassVar[tuple[str, ...]] = ("num_heads", "rotary_dim", "rotary_pairing")
 
     position_embedding_type: Annotated[Literal["rotary"], Lower] = "rotary"
     embedding_layer_norm: Literal[False] = False

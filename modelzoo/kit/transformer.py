@@ -1,7 +1,7 @@
 """Model keys that several models share, and their translation to the layer API."""
 
 from functools import partial
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -48,7 +48,7 @@ def _fill_scaled(initializer: Any, factor: float, tensor: torch.Tensor) -> None:
 class TransformerConfig(Section):
     """The keys that GPT and BERT share."""
 
-    no_effect = ("attention_softmax_fp32",)  # the device's precision level decides
+    no_effect: ClassVar[tuple[str, ...]] = ("attention_softmax_fp32",)  # the device's precision level decides
 
     hidden_size: Positive = 768
     num_hidden_layers: Depth = 12

@@ -9,6 +9,8 @@ import torch
 import transformers as hf
 import yaml
 from helpers import DECODERS, SHARED, from_hub, needs_shared, tiny, train
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from torch.testing import assert_close
 from twins import DECODER_TWINS, command, edit_json, refusal, save_decoder
 
@@ -295,3 +297,19 @@ def test_only_gptj_applies_sink_tokens():
     for name, sees_the_first_token in (("gptj", True), ("llama", False)):
         model = build(name, "attention_sliding_window_length=4", "attention_sink_tokens=1")
         assert model.logits(IDS)[:, -1].equal(model.logits(changed)[:, -1]) != sees_the_first_token
+
+
+@pytest.mark.parametrize("device", ["CPU", "CSX"])
+def test_evaluating_a_long_row_in_pieces_changes_nothing(device, monkeypatch):
+    whole = train("llama", device=device, mode="eval").metrics
+    monkeypatch.setattr("modelzoo.common.pytorch.heads.POSITIONS_AT_ONCE", 24)
+    assert train("llama", device=device, mode="eval").metrics == pytest.approx(whole, rel=1e-5)
+
+
+def test_an_export_stops_at_the_chat_templates_end_of_turn():
+    save_decoder("llama", eos_token_id=0)
+    backend = Tokenizer(WordLevel({"</s>": 0, "<end>": 1, "?": 2}, "?"))
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", extra_special_tokens=["<end>"])
+    tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}<end>{% endfor %}"
+    tokenizer.save_pretrained("twin")
+    assert exported("twin").generation_config.eos_token_id == [0, 1]
