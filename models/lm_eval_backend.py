@@ -43,11 +43,6 @@ class Backend(TemplateLM):
         self._writer = Writer(model, assets, name)
         self._tokenizer = self._writer.tokenizer
         self._template = ChatTemplate(self._tokenizer)
-        if self._tokenizer.vocab_size > model.config.vocab_size:
-            raise InputError(
-                f"The tokenizer has {self._tokenizer.vocab_size} ids, and {name} only {model.config.vocab_size}. "
-                "Name the model's own with --tokenizer."
-            )
 
     @property
     def eot_token_id(self) -> int:
@@ -64,9 +59,17 @@ class Backend(TemplateLM):
         return self.name.replace("/", "__")
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        prompt = self._writer.prompt(string)
-        has_its_start = prompt.shown[:1] == [self.prefix_token_id]  # as a chat template gives it
-        return prompt.shown if add_special_tokens is False or has_its_start or not string else prompt.start
+        ids = self._writer.prompt(string).shown
+        if max(ids, default=0) >= self.model.config.vocab_size:
+            raise InputError(
+                f"The tokenizer gives {string[:60]!r} the id {max(ids)}, and {self.name} has only "
+                f"{self.model.config.vocab_size} tokens. Name the tokenizer that it was trained with in --tokenizer."
+            )
+        return ids if add_special_tokens is False else self._tokenizer.with_start(ids)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return not self._template.is_fallback
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without the generation prompt, the last turn is the start of a reply, and is left open."""

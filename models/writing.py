@@ -36,7 +36,6 @@ class Writer:
         self._decoding, self._config = offer.decoding, offer.config
         self.tokenizer = Tokenizer.from_assets(assets, name)
         self.tokenizer.backend.encode_special_tokens = False  # one typed in a prompt is meant
-        self._adds_bos = self.tokenizer.adds_bos or self.tokenizer.settings.get("add_bos_token")
         generation = GenerationConfig.from_assets(assets, name)
         self.generation = generation if keeps_rules else generation.without_rules()
         self._device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -48,9 +47,7 @@ class Writer:
             stated = (self.generation.decoder_start_token_id, getattr(self._config, "decoder_start_token_id", None))
             start = next((index for index in stated if index is not None), self.tokenizer.decoder_start_id)
             return Prompt([*ids, self.tokenizer.id_of("eos")], [start], [])
-        if self._adds_bos and "bos" in self.tokenizer.roles:
-            return Prompt([], [self.tokenizer.roles["bos"], *ids], ids)
-        return Prompt([], ids or [self._empty_start()], ids)
+        return Prompt([], self.tokenizer.with_start(ids) or [self._empty_start()], ids)
 
     def chat_prompt(self, text: str, system: str | None = None) -> Prompt:
         """A user's turn in the chat template, which writes any start token itself, and the start of the reply."""

@@ -97,7 +97,7 @@ def _sentence_pieces():
     return built
 
 
-def save_tokenizer(folder, template=None, markers=MARKERS, sentence_pieces=False, **settings):
+def save_tokenizer(folder, template=None, markers=MARKERS, sentence_pieces=False, model_type=None, **settings):
     """A tokenizer that puts a start token before a plain text. Returns it as transformers loads it."""
     built = _sentence_pieces() if sentence_pieces else Tokenizer.from_str(_byte_level())
     built.add_special_tokens([AddedToken(marker, normalized=False, special=True) for marker in markers])
@@ -110,6 +110,8 @@ def save_tokenizer(folder, template=None, markers=MARKERS, sentence_pieces=False
     name = "LlamaTokenizer" if sentence_pieces else "PreTrainedTokenizerFast"
     config = {"tokenizer_class": name, "bos_token": "<s>", "eos_token": "</s>", "chat_template": template} | settings
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    if model_type:
+        (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
     return hf.AutoTokenizer.from_pretrained(folder)
 
 

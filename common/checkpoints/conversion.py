@@ -90,6 +90,7 @@ class Architecture:
     input_keys: tuple[str, ...] = ()  # those of the data sections that say how the model's input is prepared
     # From a stored `model` section, the keys that it leaves unset and whose default differs between tasks.
     implied: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
+    off_when_null: tuple[str, ...] = ()  # those of `keys` whose null is a setting, and does not follow other keys
 
     def class_key(self, keys: Container[str]) -> str | None:
         """The one that a model with these keys has. It tells one task's head from another's."""

@@ -124,6 +124,16 @@ class Tokenizer:
         """Whether its template puts the start token, and nothing else, before a text."""
         return "bos" in self.roles and self.backend.encode("").ids == [self.roles["bos"]]
 
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """What a decoder's text starts with: the start token if the tokenizer adds one, as Llama's does, or nothing."""
+        adds_bos = self.adds_bos or ("bos" in self.roles and self.settings.get("add_bos_token"))
+        return [self.roles["bos"]] if adds_bos else []
+
+    def with_start(self, ids: Sequence[int]) -> list[int]:
+        """`start_ids` and then the ids, unless they begin with it already."""
+        return list(ids) if list(ids[:1]) == self.start_ids else [*self.start_ids, *ids]
+
     def encode(self, text: str) -> list[int]:
         return self.encode_many([text])[0]
 

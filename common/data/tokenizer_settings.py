@@ -35,7 +35,7 @@ _CARRIED = (
 SETTINGS = "tokenizer_settings.json"  # the asset that carries them
 CHAT_TEMPLATE = "chat_template.jinja"  # as a file or an asset, it wins over the settings' own
 _TOOL_USE_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-_LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast")
+_LLAMA_CLASSES = ("LlamaTokenizer", "LlamaTokenizerFast", "CodeLlamaTokenizer", "CodeLlamaTokenizerFast")
 _GPT2_END = "<|endoftext|>"
 MAX_TEMPLATE_CHARS = 1 << 20
 
@@ -43,6 +43,11 @@ MAX_TEMPLATE_CHARS = 1 << 20
 def read_settings(folder: hub.Folder) -> dict[str, Any]:
     """`tokenizer_config.json`, with what other releases of transformers keep in files of their own."""
     settings = folder.read_json("tokenizer_config.json") | _template_files(folder)
+    if (
+        settings.get("tokenizer_class") in _LLAMA_CLASSES
+        and folder.read_json("config.json").get("model_type") == "mistral"
+    ):
+        settings["tokenizer_class"] = "TokenizersBackend"  # transformers goes by the model's type here
     if "added_tokens_decoder" in settings:
         return settings
     settings |= folder.read_json("special_tokens_map.json")
@@ -123,7 +128,7 @@ def _set_text_handling(tokenizer: tokenizers.Tokenizer, settings: Mapping[str, A
             setattr(tokenizer.normalizer, _BERT_SETTINGS[key], settings[key])
     if settings.get("tokenizer_class") in _LLAMA_CLASSES and getattr(tokenizer.model, "byte_fallback", False):
         # Older files put a space after every special token, which changes the ids of a chat.
-        scheme = "always" if settings.get("legacy") else "first"
+        scheme = "always" if settings.get("legacy") and not settings["tokenizer_class"].startswith("Code") else "first"
         tokenizer.normalizer = None
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     if (prefix_space := settings.get("add_prefix_space")) is None:

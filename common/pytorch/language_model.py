@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -50,6 +51,11 @@ class LanguageModel(nn.Module):
         hidden, mask = self.hidden_states(batch["input_ids"], **packing), batch["attention_mask"]
         scale = mean_over(mask) if self.config.loss_scaling == "num_tokens" else self.config.loss_weight / len(mask)
         return self.lm_head(hidden, batch["labels"], mask, scale)
+
+    @cached_property
+    def lr_factors(self) -> dict[str, float]:
+        """muP's factors on the learning rate, for the groups in `lr_groups`."""
+        return self.config.mup_factors("decoder")
 
     def loss_count(self, batch: Batch) -> Tensor | None:
         return batch["attention_mask"].sum() if self.config.loss_scaling == "num_tokens" else None

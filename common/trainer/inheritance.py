@@ -195,7 +195,11 @@ class _Section:
             return _UNSET
         default = self.schema.model_fields[key].default
         value = _respelt(self.schema, self.section).get(key, default)
-        return _UNSET if value == "auto" or (value is None and default is None) else value
+        return _UNSET if value == "auto" or self._follows_other_keys(key, value) else value
+
+    def _follows_other_keys(self, key: str, value: Any) -> bool:
+        is_default_null = value is None and self.schema.model_fields[key].default is None
+        return is_default_null and key not in self.architecture.off_when_null
 
     def _take(self, key: str, value: Any, may_differ: bool = False) -> None:
         """Give the key the stored `value`, or its default if that is `_UNSET`, unless the user has set it."""
@@ -204,7 +208,7 @@ class _Section:
             return
         meant = declared.default if value is _UNSET else value
         if (own := self._own(key)) is not _UNSET:
-            follows_other_keys = meant is None and declared.default is None  # so it may well come to the user's value
+            follows_other_keys = self._follows_other_keys(key, meant)  # so it may well come to the user's value
             if not (may_differ or follows_other_keys or _same(own, meant)):
                 self.inheritance.contradicted[f"model.{key}"] = own, meant
             return

@@ -69,7 +69,7 @@ class Finetuning(TextTask):
         prompts, completions = (self.tokenize(texts, counts) for texts in zip(*pairs, strict=True))
         for prompt, completion in zip(prompts, completions, strict=True):
             # Without a prompt, end-of-text gives the first token something to follow.
-            prompt = prompt + separator or [self.ids["eos"]]
+            prompt = self.tokenizer.with_start(prompt + separator) or [self.ids["eos"]]
             ids = np.array([*prompt, *completion, self.ids["eos"]])
             if self._keeps(len(ids), counts):
                 yield ids, np.arange(len(ids)) >= len(prompt)
@@ -115,6 +115,8 @@ class Finetuning(TextTask):
         end = max(reply_ends[reply_ends <= room], default=reply_ends[0])
         start = min(max(0, end - room), reply_starts[0] - 1)
         kept = tokens[start:end][:room]
+        if start and self.tokenizer.start_ids == [tokens["id"][0]]:
+            kept[0] = tokens[0]  # the start token stays
         counts["dropped/tokens cut from long examples"] += len(tokens) - len(kept)
         return kept
 

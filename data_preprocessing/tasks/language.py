@@ -44,6 +44,7 @@ class DocumentTask(TextTask):
 
 class LanguageModelling(DocumentTask):
     needs = ("eos",)
+    takes_start_token = True
 
     @cached_property
     def _fast(self) -> FastTokenizer | None:
@@ -52,12 +53,22 @@ class LanguageModelling(DocumentTask):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_fast"}
 
-    def encode(self, records: list[Piece], counts: Counter[str]) -> Iterable[tuple[bytes, bool]]:
-        texts = [text for text, _ in records]
+    def read(self, reader: Reader, source: Path) -> Iterator[tuple[Any, int]]:
+        """Each piece also says whether it starts its document, which the worker that gets it could not tell."""
+        starts = True
+        for (text, ends), size in super().read(reader, source):
+            yield (text, starts, ends), size
+            starts = ends
+
+    def encode(self, records: list[tuple[str, bool, bool]], counts: Counter[str]) -> Iterable[tuple[bytes, bool]]:
+        texts = [text for text, _, _ in records]
         fast = self._fast if self.allow_fast else None
         encoded: Any = fast.encode_many(self.cleaned(texts)) if fast else self.tokenize(texts, counts)
         end = np.array([self.ids["eos"]], self.dtype).tobytes()
-        for ids, (_, ends) in zip(encoded, records, strict=True):
+        has_start_token = self.takes_start_token and self.tokenizer.start_ids
+        for ids, (_, starts, ends) in zip(encoded, records, strict=True):
+            if starts and has_start_token:
+                ids = self.tokenizer.with_start(ids)
             data = np.asarray(ids, self.dtype).tobytes()
             yield data + end if ends else data, ends
 
@@ -116,6 +127,8 @@ class LanguageModelling(DocumentTask):
 
 class SpanCorruption(LanguageModelling):
     """The same corpus; the reader cuts and corrupts it."""
+
+    takes_start_token = False
 
     def facts(self) -> dict[str, Any]:
         return TextTask.facts(self)

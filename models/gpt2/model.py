@@ -31,7 +31,6 @@ class GPT2Model(LanguageModel):
     def __init__(self, params: GPTConfig | Params) -> None:
         super().__init__()
         config = self.config = GPTConfig.read(params, "model")
-        self.lr_factors = config.mup_factors("decoder")
         self.logits_scale = config.logits_scale
 
         normal = truncated_normal(config.initializer_range)

@@ -182,6 +182,7 @@ ARCHITECTURE = Architecture(
     defaults=("dropout_rate", "residual_dropout_rate", "attention_dropout_rate", "embedding_dropout_rate"),
     vocabulary="vocab_size",
     token_tables=("embedding.", "lm_head."),
+    off_when_null=("attention_sliding_window_length", "attention_sink_tokens"),
 )
 NEOX = Conversion(
     ROTARY_DECODER_VENDOR,

@@ -46,8 +46,8 @@ class Block(nn.Module):
 class GPTJModel(LanguageModel):
     """A token table, a stack of parallel blocks, a last norm and a head. `LanguageModel` adds the loss and decoding."""
 
-    conversion = CONVERSION
-    lr_groups = ROTARY_DECODER_GROUPS
+    conversion = CONVERSION  # to and from Hugging Face's and the vendor's weights
+    lr_groups = ROTARY_DECODER_GROUPS  # names for sets of weights, to give each a learning rate
 
     def __init__(self, params: GPTJConfig | Params) -> None:
         super().__init__()
@@ -67,8 +67,7 @@ class GPTJModel(LanguageModel):
             metric_names=config.metric_names,
         )
         self.initialize_weights(config.initializers)
-        self.lr_factors = config.mup_factors("decoder")
-        self.vendor_classes = config.vendor_classes(block="GPTJDecoderLayer")
+        self.vendor_classes = config.vendor_classes(block="GPTJDecoderLayer")  # for LoRA's target_modules
 
     def hidden_states(
         self,

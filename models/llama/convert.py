@@ -145,6 +145,7 @@ ARCHITECTURE = Architecture(
     defaults=("dropout_rate", "attention_dropout_rate"),
     vocabulary="vocab_size",
     token_tables=("embedding.", "lm_head."),
+    off_when_null=("attention_sliding_window_length",),
 )
 LLAMA = Conversion(
     ROTARY_DECODER_VENDOR,

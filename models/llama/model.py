@@ -49,8 +49,8 @@ class LlamaModel(LanguageModel):
     `LanguageModel` turns the hidden states into logits, the loss and generated text.
     """
 
-    conversion = CONVERSION
-    lr_groups = ROTARY_DECODER_GROUPS
+    conversion = CONVERSION  # to and from Hugging Face's and the vendor's weights
+    lr_groups = ROTARY_DECODER_GROUPS  # names for sets of weights, to give each a learning rate
 
     def __init__(self, params: LlamaConfig | Params) -> None:
         super().__init__()
@@ -70,8 +70,7 @@ class LlamaModel(LanguageModel):
             metric_names=config.metric_names,
         )
         self.initialize_weights(config.initializers)
-        self.lr_factors = config.mup_factors("decoder")
-        self.vendor_classes = config.vendor_classes(block="TransformerDecoderLayer")
+        self.vendor_classes = config.vendor_classes(block="TransformerDecoderLayer")  # for LoRA's target_modules
 
     def hidden_states(
         self,

@@ -47,6 +47,8 @@ def main(argv: Sequence[str]) -> None:
     tasks = _task_names(manager, args.tasks)
     opened, assets = open_with_assets(args)
     backend = Backend(opened.model, assets, args.source, args.batch_size, args.max_length)
+    if args.chat and not backend.has_chat_template:
+        raise InputError(f"{args.source} has no chat template, so it was not trained on chats. Leave out --chat.")
     folder = args.model_dir.expanduser() / "lm_eval"
     folder.mkdir(parents=True, exist_ok=True)  # a folder that cannot be made is found before the work, not after
 

@@ -57,10 +57,15 @@ class GroupedQueries(Section):
 class RotaryDecoderConfig(DecoderConfig):
     """The `model` keys of the decoders that are built from `Attention`, `MLP` and `Rotary`."""
 
-    no_effect: ClassVar[tuple[str, ...]] = (*DecoderConfig.no_effect, *_COMPILER_HINTS)
+    no_effect: ClassVar[tuple[str, ...]] = (
+        *DecoderConfig.no_effect,
+        *_COMPILER_HINTS,
+        "num_relative_attention_buckets",
+    )
     fixed_on_resume: ClassVar[tuple[str, ...]] = ("num_heads", "rotary_dim", "rotary_pairing")
 
     position_embedding_type: Annotated[Literal["rotary"], Lower] = "rotary"
+    use_position_embedding: Literal[True] = True
     embedding_layer_norm: Literal[False] = False
     attention_module: Literal["aiayn_attention", "multiquery_attention"] = "aiayn_attention"
     """The second lets query heads share their keys and values."""

@@ -10,8 +10,9 @@ from modelzoo.common.data.shards import Shards
 from modelzoo.common.data.text import TokenDataset, without_padding
 from modelzoo.common.params import Params
 from modelzoo.common.params.load import as_params
+from modelzoo.data_preprocessing.packed_rows import GPT_FEATURES, PACKED_FEATURES
 from modelzoo.errors import InputError
-from modelzoo.kit.decoder import FEATURES, PACKED_FEATURES, DecoderConfig, DecoderData, SinkTokens
+from modelzoo.kit.decoder import DecoderConfig, DecoderData, SinkTokens
 
 Rows = dict[str, np.ndarray]
 
@@ -27,7 +28,7 @@ class Windows(TokenDataset[Shards]):
         shape = self.table.columns.get("data", ((0, 0),))[0]
         self.is_corpus = not shape
         self.is_packed = shape[:1] == (len(PACKED_FEATURES),)
-        expected = PACKED_FEATURES if self.is_packed else FEATURES
+        expected = PACKED_FEATURES if self.is_packed else GPT_FEATURES
         self.features = manifest.get("features", expected)
         if shape and (shape[0] != len(expected) or sorted(self.features) != sorted(expected)):
             raise InputError(f"{folder} does not hold GPT's three rows. Make shards with `modelzoo preprocess lm`.")
@@ -79,7 +80,7 @@ class Windows(TokenDataset[Shards]):
         columns = self._rows(rows)
         for sinks in self.sinks:
             columns = _with_sinks(columns, sinks)
-        batch = {name: self.checked(x) if name in FEATURES else x.astype(np.int32) for name, x in columns.items()}
+        batch = {name: self.checked(x) if name in GPT_FEATURES else x.astype(np.int32) for name, x in columns.items()}
         return without_padding(batch, "attention_mask", self.features) if self.trims and not self.predicting else batch
 
 

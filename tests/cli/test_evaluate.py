@@ -146,6 +146,12 @@ def test_refusals(names, flags, advice, tasks, capsys):
     assert advice in refusal(capsys, evaluate, "twin", tasks, names, *flags)
 
 
+def test_chat_needs_a_template(tasks, capsys):
+    save_model("llama", adds_bos=False)
+    Path("twin/chat_template.jinja").unlink()
+    assert "no chat template" in refusal(capsys, evaluate, "twin", tasks, "choice", "--chat")
+
+
 def test_an_encoder_is_refused(tasks, capsys):
     save_twin("ForMaskedLM")
     assert "needs a decoder" in refusal(capsys, evaluate, "twin", tasks, "choice")

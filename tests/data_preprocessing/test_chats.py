@@ -61,6 +61,15 @@ def test_the_ids_are_transformers_and_the_loss_is_on_the_replies(style, kind):
     assert list(examples(finetune(chat_lines(*chats)))) == expected
 
 
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("model_type, name", [("llama", "Llama"), ("mistral", "Llama"), ("llama", "CodeLlama")])
+def test_the_models_type_and_the_tokenizers_class_decide_the_spaces(model_type, name, legacy):
+    settings = {"tokenizer_class": f"{name}Tokenizer", "legacy": legacy}
+    theirs = save_tokenizer(TOKENIZER, STYLES["llama2"][0], sentence_pieces=True, model_type=model_type, **settings)
+    found = [ids for ids, _ in examples(finetune(chat_lines(*CHATS)))]
+    assert found == [their_ids(theirs, messages) for messages in CHATS]
+
+
 @given(
     st.sampled_from(["llama2", "llama3", "gemma"]),
     st.lists(st.text("ht \n\ue000\U000f0000").filter(str.strip), min_size=4, max_size=4),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from chat_helpers import save_tokenizer
 from helpers import SHARED, from_hub, needs_shared
 from hypothesis import given
 from hypothesis import strategies as st
@@ -198,3 +199,16 @@ def test_real_text_leaves_little_padding():
     text = SHARED / "data/wikitext-2-raw/wiki.valid.raw"
     preprocess("lm", text, "out", tokenizer=from_hub("openai-community/gpt2"), **flags)
     assert rows(Shards("out"))["data"][:, 1].mean() > 0.99
+
+
+@pytest.mark.parametrize("options", [{}, {"pack_documents": True}])
+@pytest.mark.parametrize("task", ["lm", "finetune"])
+def test_each_text_begins_with_the_start_token_if_the_tokenizer_adds_one(task, options, monkeypatch):
+    monkeypatch.setattr(pipeline, "CHUNK_CHARS", 10)
+    theirs, texts = save_tokenizer(Path("llama"), sentence_pieces=True), ["th h t", "h th"]
+    records = [{"text": text} if task == "lm" else {"prompt": text, "completion": "t"} for text in texts]
+    data = rows(make(task, {"a.jsonl": jsonl(records)}, tokenizer="llama", max_seq_length=32, **options))["data"]
+    stream = (data if data.ndim == 1 else data[:, 0]).flatten().tolist()
+    starts = [index for index, token in enumerate(stream) if token == theirs.bos_token_id]
+    expected = [theirs(text).input_ids for text in texts]
+    assert [stream[start : start + len(ids)] for start, ids in zip(starts, expected, strict=True)] == expected

@@ -313,3 +313,20 @@ def test_an_export_stops_at_the_chat_templates_end_of_turn():
     tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}<end>{% endfor %}"
     tokenizer.save_pretrained("twin")
     assert exported("twin").generation_config.eos_token_id == [0, 1]
+
+
+@pytest.mark.parametrize("stored, given", [(None, 2), (6, None)])
+def test_a_window_that_the_weights_lack_is_kept_and_pointed_out(stored, given, caplog):
+    save_decoder("mistral", sliding_window=stored, vocab_size=1024, max_position_embeddings=64)
+    params = tiny("mistral", "runconfig.eval_steps=1") | {"model": {"attention_sliding_window_length": given}}
+    results = train("mistral", params, mode="eval", checkpoint_path="twin")
+    assert results.model.blocks[0].attention.window == given
+    assert f"attention_sliding_window_length is {json.dumps(given)}, but twin was trained with" in caplog.text
+
+
+def test_llama_takes_the_keys_of_gpt2_that_change_nothing():
+    expected = build("llama").state_dict().keys()
+    assert (
+        build("llama", "use_position_embedding=true", "num_relative_attention_buckets=32").state_dict().keys()
+        == expected
+    )
