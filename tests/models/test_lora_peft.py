@@ -189,6 +189,39 @@ def test_t5s_shared_table_merges_but_is_refused_for_peft(capsys):
     close(load("merged.mdl").logits(T5_BATCH), logits)
 
 
+MASKED_BATCH = BATCH | {"token_type_ids": 0 * ONES}
+
+
+@pytest.mark.parametrize("family", ["Bert", "Roberta"])
+def test_adapters_on_berts_tied_table_and_head_load_in_peft_and_merge(family):
+    save_twin("ForMaskedLM", family=family)
+    logits = tune("bert", EVERYTHING, MASKED_BATCH).logits(MASKED_BATCH)
+    close(in_peft(hf.AutoModelForMaskedLM)(IDS).logits, logits)
+    close(merged(hf.AutoModelForMaskedLM)(IDS).logits, logits)
+
+
+@pytest.mark.parametrize("name", ["bert", "t5"])
+def test_a_head_that_peft_cannot_express_is_refused(name, capsys):
+    if name == "bert":
+        save_twin("ForMaskedLM")
+        tune(name, QV | {"modules_to_save": ["mlm_head"]}, MASKED_BATCH)
+    else:
+        save_t5(tie_word_embeddings=False)
+        tune(name, QV | {"target_modules": ["lm_head"]}, T5_BATCH)
+    message = refusal(capsys, main, ["convert", "run", "adapter", "--format", "peft"])
+    assert "peft cannot express" in message and "lm_head." in message
+
+
+def test_the_base_may_come_back_in_another_format(capsys):
+    save_decoder("gpt-neox")
+    logits = tune("gpt-neox", QV).logits(IDS)
+    main(["convert", "twin", "twin.mdl"])
+    save_decoder("gpt-neox", initializer_range=0.1)
+    assert "twin is not the base" in refusal(capsys, main, ["convert", "run", "merged.mdl"])
+    main(["convert", "run", "merged.mdl", "--lora_base", "twin.mdl"])
+    close(load("merged.mdl").logits(IDS), logits)
+
+
 def test_grown_tables_are_trained_and_exported(capsys):
     save_decoder("llama")
     ours = tune("llama", QV, vocab_size=103)
