@@ -17,7 +17,7 @@ trainer:
       norm_type: rmsnorm
       position_embedding_type: rotary
       rotary_dim: 16
-      share_embedding_weights: true
+      share_embedding_weights: false
       use_projection_bias_in_attention: false
       use_ffn_bias_in_attention: false
       use_ffn_bias: false

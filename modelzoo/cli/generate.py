@@ -15,10 +15,10 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def _parser() -> Parser:
-    parser = Parser("modelzoo generate", description="Write text with a GPT or T5 model.", epilog=EXAMPLE)
+    parser = Parser("modelzoo generate", description="Write text with a decoder or T5.", epilog=EXAMPLE)
     add_source_arguments(parser)
     default = "(default: the model's own, else %(default)s)"
-    parser.add_argument("--prompt", default="", metavar="TEXT", help="what GPT continues, or T5 reads")
+    parser.add_argument("--prompt", default="", metavar="TEXT", help="what a decoder continues, or T5 reads")
     parser.add_argument(
         "--chat", action="store_true", help="put the prompt in the model's chat template, and print only the reply"
     )

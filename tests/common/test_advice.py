@@ -80,7 +80,7 @@ def check_advice(name, params, path, value, expected):
         ("gpt2", "model.mixed_precison", True, "Did you mean 'mixed_precision'"),
         ("gpt2", "model.max_steps", 3, "belongs under `runconfig`"),
         ("gpt2", "model.compression", {"format": "mx8"}, "not supported"),
-        ("gpt2", "train_input.data_transforms", [], "not supported by this loader"),
+        ("bert", "train_input.data_transforms", [], "not supported by this loader"),
         ("bert", "train_input.use_vsl", True, "not supported"),
         ("gpt2", "train_input.micro_batch_sise", 2, "Did you mean 'micro_batch_size'"),
         ("gpt2", "optimizer.momentum", 0.9, "not supported by this optimizer"),
@@ -162,7 +162,7 @@ def test_schedulers_side_by_side_work_under_sequential():
     assert complaints("gpt2", params) == []
 
 
-@pytest.mark.parametrize("name", [*FIVE, *HEADS])
+@pytest.mark.parametrize("name", [*FIVE, *HEADS, "llama", "gptj"])
 @pytest.mark.parametrize("section", ["model", "train_input", "optimizer"])
 def test_no_vendor_key_is_called_a_typo(name, section):
     params = tiny(name)
