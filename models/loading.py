@@ -20,7 +20,7 @@ from modelzoo.common.checkpoints.weights import WeightsDiffer, load_weights
 from modelzoo.common.model_spec import ModelFn, ModelOffer, ModelSpec
 from modelzoo.common.params import Params, load_params
 from modelzoo.common.params.load import Source, as_params
-from modelzoo.common.params.lora import read_lora
+from modelzoo.common.params.lora import LORA_KEY, over_stored, read_lora
 from modelzoo.common.params.view import plain
 from modelzoo.common.pytorch.lora import add_lora
 from modelzoo.common.trainer.starting import start_at
@@ -60,6 +60,10 @@ def open_model(
     base = _stored_params(stored, has_others=bool(given))
     merged = {**base, **plain(given)}
     merged["model"] = {**base.get("model", {}), **plain(given.get("model", {}))}
+    if stored_lora := base.get("model", {}).get(LORA_KEY):
+        merged["model"][LORA_KEY], contradicted = over_stored(merged["model"][LORA_KEY], stored_lora)
+        for key, (own, trained_with) in contradicted.items():
+            log.warning("%s is %s, but %s was trained with %s.", key, own, stored.path, trained_with)
 
     name = None if model_fn else model_name(stored, merged["model"])
     spec = ModelSpec.of(model_fn or model_folder(str(name)).module("model").build_model)

@@ -166,7 +166,8 @@ def _base_weights(model: nn.Module) -> dict[str, Tensor]:
 
 def _changed_weights(model: nn.Module, checkpoint: WithBase) -> list[str]:
     """Those of the layers that differ from the base's, apart from their adapters. peft replaces whole layers."""
-    names, in_base = _base_weights(model).keys(), checkpoint.fingerprint_of_base
+    names = _base_weights(model).keys()
+    in_base = {name for name, stored in checkpoint.header["weights"].items() if stored in checkpoint.in_base}
     layers = {name.rpartition(".")[0] for name in names if name not in in_base}
     return [name for name in names if name.rpartition(".")[0] in layers]
 

@@ -22,6 +22,20 @@ class Base:
 
     location: str  # an absolute path, or a name on the Hugging Face hub
     fingerprint: Mapping[str, list[Any]]
+    commit: str | None  # of a model on the hub
+    files: list[tuple[str, int, int]]  # the name, size and time of each local file, as the run found them
+
+    @classmethod
+    def of(cls, source: Checkpoint | Converted, fingerprint: Mapping[str, list[Any]]) -> "Base":
+        location = location_of(source)
+        folder = source.foreign.folder if isinstance(source, Converted) else None
+        config = folder.find("config.json") if folder and not folder.is_local else None
+        commit = config.parent.name if config else None  # the hub's cache has a folder for each commit
+        return cls(location, fingerprint, commit, _files_at(location))
+
+    @property
+    def is_as_found(self) -> bool:
+        return _files_at(self.location) == self.files
 
     def split(
         self, tensors: dict[str, Tensor], description: dict[str, Any], read: Callable[[Tensor], Tensor], folder: Path
@@ -31,18 +45,31 @@ class Base:
         Each is compared with its fingerprint again, since a callback may have changed even a frozen one.
         """
         left_out: dict[str, Any] = {}
+        names: dict[str, str] = {}  # a tied weight has several, and the base need not agree under all of them
         for name, stored in description["weights"].items():
             tensor = tensors[stored]
             if stored in left_out or name not in self.fingerprint or tensor.requires_grad:
                 continue
             if description_of(read(tensor)) == self.fingerprint[name]:
-                left_out[stored] = self.fingerprint[name]
+                left_out[stored], names[stored] = self.fingerprint[name], name
         if not left_out:
             return tensors, description
         relative = os.path.relpath(self.location, folder.resolve()) if Path(self.location).is_absolute() else None
-        record = {"location": self.location, "relative": relative, "tensors": left_out}
+        record = {
+            "location": self.location,
+            "relative": relative,
+            "commit": self.commit,
+            "tensors": left_out,
+            "names": names,
+        }
         held = {name: tensor for name, tensor in tensors.items() if name not in left_out}
         return held, description | {"base": record}
+
+
+def _files_at(location: str) -> list[tuple[str, int, int]]:
+    path = Path(location)
+    files = [*path.glob("*.safetensors"), *path.glob("*.bin")] if path.is_dir() else [path]
+    return sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file())
 
 
 def location_of(source: Checkpoint | Converted) -> str:
@@ -63,18 +90,38 @@ class WithBase(Checkpoint):
 
     def __init__(self, path: Path, convert: Callable[[Foreign], Converted], moved_to: str | None = None) -> None:
         super().__init__(path)
-        found = self._open_base(moved_to)
+        first, *others = [moved_to] if moved_to else self._places()
+        try:
+            self._join(first, convert)
+        except InputError as error:
+            if not others:
+                raise
+            try:
+                self._join(others[0], convert)
+            except InputError:
+                raise error from None
+
+    def _places(self) -> list[str]:
+        """Where the base may be. If it has moved together with this file, something else may be at its old place."""
+        record = self.header["base"]
+        beside = record["relative"] and os.path.normpath(self.path.resolve().parent / record["relative"])
+        return [record["location"], beside] if beside and Path(beside).exists() else [record["location"]]
+
+    def _join(self, location: str, convert: Callable[[Foreign], Converted]) -> None:
+        found = self._open_base(location)
         self.base = found if isinstance(found, Checkpoint) else convert(found)
         available = self.base.shapes
-        # A tied weight may be in the base under any of its names.
-        self._names = {stored: name for name, stored in self.header["weights"].items() if name in available}
+        # In another format, the base may have a tied weight under another of its names.
+        names = [(stored, name) for name, stored in self.header["weights"].items()]
+        names += self.header["base"].get("names", {}).items()
+        self._names = {stored: name for stored, name in names if name in available}
         if missing := [stored.removeprefix("model/") for stored in self.in_base if stored not in self._names]:
             raise self._other_base(f"it lacks {some(missing)}")
+        self.tensor(next(iter(self.in_base)))  # most other weights differ in their first tensor already
 
     @property
     def fingerprint_of_base(self) -> dict[str, list[Any]]:
-        weights = self.header["weights"].items()
-        return {name: self.in_base[stored] for name, stored in weights if stored in self.in_base}
+        return {self._names[stored]: description for stored, description in self.in_base.items()}
 
     def tensor(self, name: str) -> Tensor:
         if name not in self.in_base:
@@ -90,12 +137,8 @@ class WithBase(Checkpoint):
         for name in self.in_base:
             self.tensor(name)
 
-    def _open_base(self, moved_to: str | None) -> Checkpoint | Foreign:
+    def _open_base(self, location: str) -> Checkpoint | Foreign:
         record = self.header["base"]
-        location = moved_to or record["location"]
-        if not moved_to and record["relative"] and not Path(location).exists():  # both may have moved together
-            beside = self.path.resolve().parent / record["relative"]
-            location = os.path.normpath(beside) if beside.exists() else location
         path = Path(location).expanduser()
         if saved := checkpoints_in(path):  # a model directory stands for the base's file in it
             path = next((one for one in saved if one.name == Path(record["location"]).name), saved[-1])
@@ -114,9 +157,11 @@ class WithBase(Checkpoint):
         return found
 
     def _other_base(self, how: str) -> InputError:
+        record = self.header["base"]
+        original = f"{record['location'].partition('@')[0]}@{record['commit']}" if record.get("commit") else "PATH"
         return InputError(
             f"{self.base.path} is not the base that the LoRA adapters in {self.path} were trained on: {how}. Say where "
-            f"the original {self.header['base']['location']} is with --lora_base PATH, or NAME@REVISION on the hub."
+            f"the original {record['location']} is with --lora_base {original}."
         )
 
 

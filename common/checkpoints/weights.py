@@ -44,11 +44,13 @@ def load_weights(
     *,
     strict: bool = True,
     heads: tuple[str, ...] = (),
+    has_lora: bool = False,
 ) -> list[str]:
     """Copy the weights in, one at a time. Returns the names of those that the source did not give.
 
     Weights whose names start with one of `heads` belong to one task, so they may be absent on either side. Without
-    `strict` any may be. A source without LoRA adapters leaves the model's as they start, which changes nothing.
+    `strict` any may be. A source without LoRA adapters leaves the model's as they start, which changes nothing. One
+    that `has_lora` must find a place for all of its own.
     """
     entries = model.state_dict(keep_vars=True)
     own = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
@@ -74,7 +76,7 @@ def load_weights(
         factors = {id(factor) for adapter in adapters_of(model) for factor in (adapter.a, adapter.b)}
         missing = [name for name in missing if id(own[name]) not in factors]
     unused = [name for name in shapes if name not in own]
-    if dropped := [name for name in adapters if name not in own and not name.startswith(heads)]:
+    if has_lora and (dropped := [name for name in adapters if name not in own and not name.startswith(heads)]):
         raise WeightsDiffer(
             f"{source.path} has LoRA adapters that the model lacks: {some(dropped)}.",
             "Give the model the lora_params that they were trained with, or merge them first: "

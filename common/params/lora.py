@@ -50,3 +50,30 @@ def read_lora(model_section: dict[str, Any], problems: Problems) -> tuple[LoraCo
     if any(config.merge_weights for config in configs):
         problems.no_effect.append(f"model.{LORA_KEY}.merge_weights (the results are the same without)")
     return configs
+
+
+def meaning_of(lora_params: Any) -> list[dict[str, Any]]:
+    """What the value says of the adapters' places and scale, however it is spelt. Stored adapters depend on only that."""
+
+    def value_of(entry: dict[str, Any], key: str) -> Any:
+        value = entry.get(key, LoraConfig.model_fields[key].default)
+        if key != "target_modules" or not value:
+            return value
+        return sorted(map(str, value)) if isinstance(value, list) else [value]
+
+    entries = lora_params if isinstance(lora_params, list) else [lora_params] if lora_params else []
+    keys = ("r", "alpha", "target_modules", "fan_in_fan_out")
+    return [{key: value_of(entry, key) for key in keys} for entry in entries if isinstance(entry, dict)]
+
+
+def over_stored(own: Any, stored: Any) -> tuple[Any, dict[str, tuple[Any, Any]]]:
+    """The user's `lora_params`, completed from those of stored adapters.
+
+    Also returns where the two disagree: by the key's path, the user's value and the stored one.
+    """
+    if not (own and isinstance(own, dict) and isinstance(stored, dict)):
+        return own, {} if meaning_of(own) == meaning_of(stored) else {f"model.{LORA_KEY}": (own, stored)}
+    (ours,), (theirs,) = meaning_of(stored | own), meaning_of(stored)
+    return stored | own, {
+        f"model.{LORA_KEY}.{key}": (ours[key], theirs[key]) for key in ours if ours[key] != theirs[key]
+    }

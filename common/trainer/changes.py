@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelzoo.common.checkpoints import Checkpoint
-from modelzoo.common.params.lora import LORA_KEY
+from modelzoo.common.params.lora import LORA_KEY, meaning_of
 from modelzoo.common.params.problems import KeyPath, dotted
 from modelzoo.common.params.runconfig import RunConfig
 from modelzoo.common.trainer.inputs import Inputs
@@ -62,9 +62,10 @@ def check_resume(spec: RunSpec, checkpoint: Checkpoint, changes: Changes) -> Non
             f"{checkpoint.path} was trained without LoRA, so its run cannot go on with it. To fine-tune its weights, "
             "pass it as --checkpoint_path with --load_checkpoint_states model, in another --model_dir."
         )
-    if spec.trains and before and not spec.lora:
+    if spec.trains and before and meaning_of(before) != meaning_of(spec.resolved["model"].get(LORA_KEY)):
+        how = "with other ranks, alphas or layers" if spec.lora else "without"
         raise InputError(
-            f"{checkpoint.path} was trained with LoRA, so its run cannot go on without. Add --set "
+            f"{checkpoint.path} was trained with LoRA, so its run cannot go on {how}. Add --set "
             f"model.{LORA_KEY}={shlex.quote(json.dumps(before))}, or start afresh in another --model_dir."
         )
     if changes and spec.trains:

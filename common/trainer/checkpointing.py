@@ -129,6 +129,7 @@ class Checkpointing:
 
         if run.device.ranks.leads and not self.is_saved(step):
             saving.set_aside_damaged(path)
+        self._check_base()
         saving.write_checkpoint(run.device, self._state(step, last_step, evaluation), self.base, path, check_weight)
         self.newest = path
         if failure := self.callback_states.failure:
@@ -139,6 +140,16 @@ class Checkpointing:
         if run.device.ranks.leads and config.max_checkpoints:
             saving.prune(path, config.max_checkpoints)
         return path
+
+    def _check_base(self) -> None:
+        """The frozen weights are still in memory, so nothing is lost if their files have gone."""
+        ranks = self.run.device.ranks
+        if self.base and ranks.max(int(ranks.leads and not self.base.is_as_found)):
+            log.warning(
+                "The LoRA base %s has gone or changed, so from now on each checkpoint holds the whole model.",
+                self.base.location,
+            )
+            self.base = None
 
     def save_again_if_changed(
         self, step: int, last_step: int, evaluation: EvaluationStatus, advice: Callable[[], str]

@@ -20,7 +20,7 @@ from modelzoo.common.data.manifest import read_manifest
 from modelzoo.common.mdl_file import checkpoints_in
 from modelzoo.common.model_spec import ModelSpec
 from modelzoo.common.params import Params, Section
-from modelzoo.common.params.lora import LORA_KEY, LoraConfig
+from modelzoo.common.params.lora import LORA_KEY, over_stored
 from modelzoo.common.params.runconfig import RunConfig
 from modelzoo.common.params.view import plain
 from modelzoo.common.trainer.starting import named_paths, newest_readable
@@ -82,15 +82,8 @@ def _take_lora(section: dict[str, Any], inheritance: Inheritance) -> None:
     if not (stored := plain(inheritance.stored.settings.get(LORA_KEY))):
         return
     inheritance.gives_lora = True
-    own = section.setdefault(LORA_KEY, stored)
-    if own and isinstance(own, dict) and isinstance(stored, dict):
-        section[LORA_KEY] = stored | own
-        for key in ("r", "alpha", "target_modules", "fan_in_fan_out"):
-            meant = stored.get(key, LoraConfig.model_fields[key].default)
-            if own.get(key, meant) != meant:
-                inheritance.contradicted[f"model.{LORA_KEY}.{key}"] = own[key], meant
-    elif own != stored:
-        inheritance.contradicted[f"model.{LORA_KEY}"] = own, stored
+    section[LORA_KEY], contradicted = over_stored(plain(section.get(LORA_KEY, stored)), stored)
+    inheritance.contradicted |= contradicted
 
 
 def _source(config: RunConfig, params: Params) -> tuple[Checkpoint | Foreign | None, bool]:

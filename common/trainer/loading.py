@@ -12,6 +12,7 @@ from modelzoo.common.checkpoints.resizing import Resized
 from modelzoo.common.checkpoints.weights import WeightsDiffer, WeightSource, load_weights
 from modelzoo.common.data.dataset import refuse_other_ids
 from modelzoo.common.model_spec import ModelOffer
+from modelzoo.common.params.lora import LORA_KEY
 from modelzoo.common.trainer.edits import reshaped_by_callbacks
 from modelzoo.common.trainer.inheritance import Inheritance
 from modelzoo.common.trainer.run_classes import RunClasses
@@ -69,8 +70,10 @@ def load_into(
         _fit_head(resized, shapes, spec, architecture, inheritance, classes)
         heads += architecture.class_layer if inheritance.is_new_task else ()
     fitted = resized if resized.is_changed else source
+    is_strict = not spec.config.disable_strict_checkpoint_loading
+    has_lora = bool(inheritance and inheritance.stored.settings.get(LORA_KEY))
     try:
-        new = load_weights(model, fitted, write, strict=not spec.config.disable_strict_checkpoint_loading, heads=heads)
+        new = load_weights(model, fitted, write, strict=is_strict, heads=heads, has_lora=has_lora)
     except WeightsDiffer as error:
         if isinstance(source, Checkpoint) and reshaped_by_callbacks(source):
             raise InputError(

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from modelzoo.common.checkpoints import Checkpoint
-from modelzoo.common.checkpoints.base import Base, WithBase, location_of
+from modelzoo.common.checkpoints.base import Base, WithBase
 from modelzoo.common.checkpoints.conversion import Converted
 from modelzoo.common.checkpoints.file import description_of
 from modelzoo.common.checkpoints.weights import some
@@ -47,14 +47,14 @@ class LoraTraining:
         log.info("LoRA trains %s: %s%s.", count(trained, "parameter"), count(len(adapters_of(model)), "adapter"), whole)
         if not has_source:
             log.warning(
-                "LoRA freezes the model at its random weights, and each checkpoint holds them all. To fine-tune a "
-                "trained model, pass it as --checkpoint_path with --load_checkpoint_states model."
+                "LoRA freezes the weights that the model is built with, which are usually random, and each checkpoint "
+                "holds them all. To fine-tune a trained model, pass it as --checkpoint_path with --load_checkpoint_states model."
             )
 
     def _base(self, source: Checkpoint | Converted, new: Collection[str]) -> Base | None:
         """None if the frozen weights cannot be relied on to stay anywhere else, so that each checkpoint is whole."""
         if isinstance(source, WithBase):  # not that checkpoint, so that there is never a chain of them
-            return Base(location_of(source.base), source.fingerprint_of_base) if self._will_stay(source.base) else None
+            return Base.of(source.base, source.fingerprint_of_base) if self._will_stay(source.base) else None
         continues_whole = isinstance(source, Checkpoint) and source.state("run", "lora") is not None
         if continues_whole or not self._will_stay(source):
             return None
@@ -63,7 +63,7 @@ class LoraTraining:
         for name, weight in self.device.model.named_parameters(remove_duplicate=False):
             if name in available and name not in new and not weight.requires_grad:
                 fingerprint[name] = description_of(source.weight(name).to(weight.dtype))
-        return Base(location_of(source), fingerprint)
+        return Base.of(source, fingerprint)
 
     def _will_stay(self, source: Checkpoint | Converted) -> bool:
         """A checkpoint of another run could be deleted by that run's `max_checkpoints`, unless it can be marked."""

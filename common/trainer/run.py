@@ -15,7 +15,7 @@ from modelzoo.common.checkpoints.stored_model import StoredModel
 from modelzoo.common.checkpoints.weights import load_matching_weights
 from modelzoo.common.data.info import DataInfo
 from modelzoo.common.model_spec import ModelOffer
-from modelzoo.common.params.lora import LORA_KEY
+from modelzoo.common.params.lora import LORA_KEY, meaning_of
 from modelzoo.common.params.runconfig import RunConfig
 from modelzoo.common.params.view import Tracked
 from modelzoo.common.pytorch.generation_config import GENERATION_CONFIG, with_stop_token
@@ -110,7 +110,7 @@ class Run:
             return
         first = self.spec.inheritance.stored
         own = StoredModel.of(source if isinstance(source, Checkpoint) else source.foreign, self.offer.conversion)
-        if (own.settings.get(LORA_KEY) or None) != (first.settings.get(LORA_KEY) or None):
+        if meaning_of(own.settings.get(LORA_KEY)) != meaning_of(first.settings.get(LORA_KEY)):
             raise InputError(
                 f"{own.path} and {first.path} have different lora_params. Evaluate each with a command of its own."
             )

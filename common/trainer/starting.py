@@ -91,14 +91,14 @@ def training_start(config: RunConfig) -> Start:
         return Start(own, origin=began_with)
     if given is not None:
         names_the_newest = given.origin == own.fingerprint and given.resumed
-        if own.in_base and config.lora_base and not given.resumed:  # the fingerprint will tell whether it is the same
+        if not given.resumed and _names_the_moved_base(config, own):
             return Start(own, origin=began_with)
         if given.origin == began_with or names_the_newest:
             return Start(own, origin=given.origin)
         # A later step of this same run, so continuing from it overwrites nothing.
         if given.resumed and given.step >= own.step and _identity(given.resumed) == _identity(own):
             return given
-        if own.in_base:
+        if own.in_base and not config.lora_base:
             raise InputError(
                 f"{config.folder} holds a LoRA run on the base {own.header['base']['location']}, and "
                 f"{config.checkpoint_path} is missing, or is not what that run began with. To carry it on, say where "
@@ -108,6 +108,14 @@ def training_start(config: RunConfig) -> Start:
         f"{config.folder} already holds a run that reached step {own.step}, and this one would overwrite it. Choose "
         "another --model_dir, or carry that run on: leave out --checkpoint_path and keep autoload_last_checkpoint on."
     )
+
+
+def _names_the_moved_base(config: RunConfig, own: Checkpoint) -> bool:
+    """Whether `checkpoint_path` is the old or the new place of the base that `lora_base` points to, and no other model."""
+    if not (own.in_base and config.lora_base):
+        return False
+    named, recorded = named_paths(config)[0].resolve(), Path(own.header["base"]["location"])
+    return not named.exists() or named in (recorded, recorded.parent, Path(config.lora_base).expanduser().resolve())
 
 
 def evaluation_start(config: RunConfig) -> Start:

@@ -484,3 +484,88 @@ def test_only_checkpoints_with_adapters_are_beyond_the_first_release(monkeypatch
     for results in (whole, small):
         with pytest.raises(InputError, match="Upgrade modelzoo"):
             Checkpoint(results.checkpoint)
+
+
+def test_a_model_that_has_its_adapters_already_keeps_them_and_gets_no_more():
+    model = Line({})
+    fit(lambda params: model, points, SET_R, model_dir="run")
+    batch = next(iter(points({"batch_size": 40})))
+    trained = model(batch).item()
+    results = fit(lambda params: model, points, SET_R, evaluate=points, model_dir="run", mode="eval")
+    assert results.metrics["loss"] == pytest.approx(trained, rel=1e-5)
+    further = fit(lambda params: load("run", model_fn=Line), points, SET_R)
+    assert load(further.checkpoint, model_fn=Line)(batch).item() == further.model(batch).item() < trained
+    with pytest.raises(InputError, match="already has an adapter on layer, with r 2 and alpha 1"):
+        fit(lambda params: model, points, "model.lora_params.r=3")
+
+
+def test_an_alpha_that_is_left_out_never_rescales_stored_adapters(capsys):
+    tuned, batch = fit(Line, points, SET_R, "model.lora_params.alpha=8"), next(iter(points({"batch_size": 40})))
+    assert load(tuned.checkpoint, {"model": {"lora_params": {"r": 2}}}, model_fn=Line)(batch) == tuned.model(batch)
+    load(tuned.checkpoint, {"model": {"lora_params": {"alpha": 2}}}, model_fn=Line)
+    assert "model.lora_params.alpha is 2, but" in printed(capsys)
+    with pytest.raises(InputError, match="other ranks, alphas or layers"):
+        fit(Line, points, SET_R, model_dir=tuned.model_dir, max_steps=9)
+    same = ("model.lora_params.alpha=8.0", "model.lora_params.dropout=0.1")
+    assert fit(Line, points, SET_R, *same, model_dir=tuned.model_dir, max_steps=9).step == 9
+
+
+class Two(Line):
+    def __init__(self, params):
+        super().__init__(params)
+        self.dropout = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+
+
+class Tie(Callback):
+    def on_train_start(self, trainer):
+        trainer.model.dropout[1].weight = trainer.model.dropout[0].weight
+
+
+def test_weights_that_a_callback_ties_are_found_in_the_base():
+    fit(Two, model_dir="base")
+    flags = {"callbacks": [Tie()], "checkpoint_path": "base"} | FROM_WEIGHTS
+    whole = fit(Two, points, SET_R, max_steps=6, **flags)
+    for steps in (2, 4, 6):
+        resumed = fit(Two, points, SET_R, max_steps=steps, model_dir="resumed", **flags)
+    assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_base_that_goes_during_the_run_loses_nothing(capsys):
+    class Delete(Callback):
+        def on_step_end(self, trainer, loss):
+            shutil.rmtree("work/base", ignore_errors=True)
+
+    fit(model_dir="work/base")
+    expected = from_base(callbacks=[Delete()]).model.state_dict()
+    assert "has gone or changed" in printed(capsys)
+    assert_close(load("work/lora", model_fn=Line).state_dict(), expected)
+
+
+def test_another_model_is_not_taken_for_the_base():
+    fit(model_dir="work/base")
+    expected = from_base().model.state_dict()
+    os.rename("work", "old")
+    fit(model_dir="work/base", seed=2)
+    assert_close(load("old/lora", model_fn=Line).state_dict(), expected)
+    fit(model_dir="other", seed=3)
+    with pytest.raises(InputError, match="already holds a run"):
+        from_base(6, model_dir="old/lora", checkpoint_path="other", lora_base="old/base")
+
+
+def test_adapters_stay_float32_in_a_16_bit_model_and_max_norm_is_refused():
+    layer, x = nn.Sequential(nn.Linear(4, 4)).bfloat16(), torch.ones(4, dtype=torch.bfloat16)
+    add_lora(layer, [LoraConfig(r=2)])
+    layer(x).sum().backward()
+    assert layer(x).dtype == torch.bfloat16 and layer[0].lora_B.grad.dtype == torch.float32
+    with pytest.raises(InputError, match="max_norm"):
+        add_lora(nn.Sequential(nn.Embedding(4, 4, max_norm=1)), [LoraConfig(r=2)])
+
+
+def test_a_users_own_lora_a_is_an_ordinary_weight():
+    class Own(Line):
+        def __init__(self, params):
+            super().__init__(params)
+            self.lora_A = nn.Parameter(torch.ones(2), requires_grad=False)
+
+    flags = {"checkpoint_path": str(fit(Own).checkpoint), "disable_strict_checkpoint_loading": True} | FROM_WEIGHTS
+    assert fit(**flags).step == 8

@@ -276,7 +276,13 @@ def test_llama_keeps_the_vendors_defaults_and_says_so(caplog):
 @pytest.mark.parametrize("mup", [[], ["mup_base_hidden_size=32", "mup_base_filter_size=64", "embeddings_scale=3"]])
 def test_llama_is_gpt2_with_other_keys_as_it_is_upstream(mup):
     """The same file gives the same distributions, the same rates and, from the same weights, the same logits."""
-    params = tiny("llama", "model.vocab_size=999", "model.hidden_size=128", *(f"model.{one}" for one in mup))
+    params = tiny(
+        "llama",
+        "model.vocab_size=999",
+        "model.hidden_size=128",
+        "model.share_embedding_weights=true",
+        *(f"model.{one}" for one in mup),
+    )
     for key in ("attention_module", "extra_attention_params"):
         del params["model"][key]
     llama, gpt2 = (model_folder(name).code()[0](params) for name in ("llama", "gpt2"))

@@ -67,7 +67,8 @@ def attach(site: Site, config: LoraConfig) -> None:
     update = layer.lora = _update_for(site, config).train(layer.training)
     weight = site.owner.get_parameter(site.attribute)
     shape = weight.shape if site.rows is None else (site.rows.stop - site.rows.start, *weight.shape[1:])
-    a, b = (nn.Parameter(torch.empty(size, dtype=weight.dtype, device=weight.device)) for size in update.shapes(shape))
+    dtype = torch.promote_types(weight.dtype, torch.float32)  # in 16 bits, a small step would round to nothing
+    a, b = (nn.Parameter(torch.empty(size, dtype=dtype, device=weight.device)) for size in update.shapes(shape))
     update.initialize(a, b)
     layer.lora_A, layer.lora_B = a, b
 
@@ -101,8 +102,8 @@ def _update_for(site: Site, config: LoraConfig) -> LinearUpdate:
 
 def _add_update(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor:
     x, *_ = (*args, *kwargs.values())
-    return output + layer.lora(x, layer.lora_A, layer.lora_B)
+    return output + layer.lora(x, layer.lora_A.to(output.dtype), layer.lora_B.to(output.dtype))
 
 
 def _head_factors(head: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    return head.lora.reduce(hidden, head.lora_A), head.lora_B
+    return head.lora.reduce(hidden, head.lora_A.to(hidden.dtype)), head.lora_B.to(hidden.dtype)

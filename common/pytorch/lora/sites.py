@@ -86,6 +86,8 @@ def _obstacle(layer: nn.Module, kind: Kind) -> str | None:
         return "its weight is computed, or has no shape yet"
     if isinstance(layer, Convolution) and (layer.groups != 1 or layer.padding_mode != "zeros"):
         return "it has groups, or pads with other values than zeros"
+    if isinstance(layer, nn.Embedding) and layer.max_norm is not None:
+        return "it rescales its rows to max_norm"
     return None if kind in ("head", "other") else _own_forward(layer, _KNOWN_LAYERS)
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from modelzoo.common.params.lora import LoraConfig
 from modelzoo.common.pytorch.layers import MultiheadAttention
-from modelzoo.common.pytorch.lora.adapters import attach
+from modelzoo.common.pytorch.lora.adapters import Adapter, adapters_of, attach
 from modelzoo.common.pytorch.lora.bypass import direct_reads
 from modelzoo.common.pytorch.lora.selection import Selector, VendorClasses, has_name
 from modelzoo.common.pytorch.lora.sites import Site
@@ -28,8 +28,13 @@ def add_lora(model: nn.Module, configs: Sequence[LoraConfig], vendor_classes: Ve
             weight.requires_grad = weight in whole
     chosen = [(site, config) for site, config in chosen if site.owner.get_parameter(site.attribute) not in whole]
     _replace_torch_attention(model, {site.owner for site, _ in chosen})
+    present = _present_adapters(model, chosen)
     for site, config in chosen:
-        attach(site, config)
+        if adapter := present.get(site.path):
+            adapter.a.requires_grad = adapter.b.requires_grad = True
+            adapter.update.dropout.p = config.dropout
+        else:
+            attach(site, config)
     for name, method in dict(direct_reads(model, (site for site, _ in chosen))).items():
         log.warning(
             "%s reads %s itself. The adapter acts only where the layer is called, so a merged model would compute "
@@ -37,6 +42,19 @@ def add_lora(model: nn.Module, configs: Sequence[LoraConfig], vendor_classes: Ve
             method,
             name,
         )
+
+
+def _present_adapters(model: nn.Module, chosen: Sequence[tuple[Site, LoraConfig]]) -> dict[str, Adapter]:
+    """Those that the model has from an earlier run or from `load`, by path. They are kept, and must be what is asked for."""
+    present = {adapter.site.path: adapter for adapter in adapters_of(model)}
+    wanted = {site.path: (config.r, config.alpha) for site, config in chosen}
+    for path, adapter in present.items():
+        if wanted.get(path) != (adapter.update.rank, adapter.update.alpha):
+            raise InputError(
+                f"The model already has an adapter on {path}, with r {adapter.update.rank} and alpha "
+                f"{adapter.update.alpha:g}, and {_KEY} asks for something else. Give the same keys, or a new model."
+            )
+    return present
 
 
 def _choose(selector: Selector, configs: Sequence[LoraConfig]) -> list[tuple[Site, LoraConfig]]:
