@@ -39,6 +39,7 @@ class DataInfo:
     texts: Mapping[int, Texts] = field(default_factory=dict)  # by the `source` feature of a batch
     fingerprints: tuple[str, ...] = ()  # of each folder's content
     class_gaps: frozenset[Name] = frozenset()  # the class numbers that no row has: see `Classes`
+    has_chats: bool = False  # whether the chat template made the rows, or only came along with the tokenizer
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -64,16 +65,24 @@ class DataInfo:
     def merged(self, other: "DataInfo") -> "DataInfo":
         """The meaning of both data sets together, or an `InputError` if an id means different things in them."""
         assets = {**other.assets, **self.assets}
-        for name in self.assets.keys() & other.assets.keys() - {LABELS, MASK_VALUES}:
+        for name in self.assets.keys() & other.assets.keys() - {LABELS, MASK_VALUES, CHAT_TEMPLATE}:
             ours, theirs = self.assets[name], other.assets[name]
             if ours == theirs:
                 continue
             if name != TOKENIZER or not split_alike(ours, theirs) or (larger := covering(ours, theirs)) is None:
                 raise _conflict(name, self, other)
             assets[name] = larger
+        if other.has_chats:
+            if self.has_chats and self.assets[CHAT_TEMPLATE] != other.assets[CHAT_TEMPLATE]:
+                raise InputError(
+                    f"{self.source} and {other.source} hold chats in different templates. Preprocess the second again "
+                    f"with --tokenizer {self.source} and without --chat_template."
+                )
+            assets[CHAT_TEMPLATE] = other.assets[CHAT_TEMPLATE]
         sizes = {key: max(self.sizes.get(key, 0), other.sizes.get(key, 0)) for key in {**self.sizes, **other.sizes}}
         source = self.source if self.assets else other.source
         both = DataInfo(source, assets, sizes, {**self.texts, **other.texts}, self.fingerprints + other.fingerprints)
+        both = replace(both, has_chats=self.has_chats or other.has_chats)
         return both.with_classes(self.classes.merged(other.classes))
 
     def with_model(self, model: "DataInfo") -> "DataInfo":
@@ -92,7 +101,9 @@ class DataInfo:
                     model.source,
                 )
             assets[TOKENIZER] = larger
-        if CHAT_TEMPLATE in model.assets and assets[CHAT_TEMPLATE] != model.assets[CHAT_TEMPLATE]:
+        if CHAT_TEMPLATE in model.assets and not self.has_chats:
+            assets[CHAT_TEMPLATE] = model.assets[CHAT_TEMPLATE]
+        elif CHAT_TEMPLATE in model.assets and assets[CHAT_TEMPLATE] != model.assets[CHAT_TEMPLATE]:
             log.warning(
                 "%s has another chat template than %s, and new checkpoints get the data's. To keep the model's, "
                 "preprocess with --tokenizer %s and without --chat_template.",

@@ -68,7 +68,10 @@ class TokenDataset(BatchDataset, Generic[SomeTable]):
         # The vendor's text folders have no checksums, so only a change in their number of rows is noticed.
         fingerprint = self.table.fingerprint if isinstance(self.table, Shards) else f"{len(self.table)} rows"
         gaps = frozenset(self.table.manifest.get("class_gaps", ()))
-        return DataInfo(str(self.folder), self.assets, fingerprints=(fingerprint,), class_gaps=gaps)
+        has_chats = self.table.manifest.get("has_chats", False)
+        return DataInfo(
+            str(self.folder), self.assets, fingerprints=(fingerprint,), class_gaps=gaps, has_chats=has_chats
+        )
 
     def record_boundary(self, row: int) -> int:
         def continues_record(row: int) -> bool:

@@ -72,6 +72,17 @@ def check_resume(spec: RunSpec, checkpoint: Checkpoint, changes: Changes) -> Non
         log.info("Params changed since the checkpoint:%s", listed(changes))
 
 
+def warn_of_other_code(checkpoint: Checkpoint, module: str) -> None:
+    """A fork's weights fit the reference model that it was copied from, whatever has been edited in it."""
+    ours, stored = "modelzoo.models.", checkpoint.state("run", "code")
+    if stored and module.startswith(ours) and not stored.startswith(ours):
+        log.warning(
+            "%s was made by your own code, and this is the reference model, which may compute something else with "
+            "its weights. To use your code, start its run.py instead.",
+            checkpoint.path,
+        )
+
+
 def warn_of_other_data(checkpoint: Checkpoint, inputs: Inputs) -> None:
     if data_has_changed(checkpoint, inputs):
         log.warning(

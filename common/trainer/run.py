@@ -89,6 +89,8 @@ class Run:
             load_matching_weights(self.model, source, write)
         else:
             new = load_into(self.model, source, write, self.spec, self.classes, is_resumed=bool(start.resumed))
+        if isinstance(source, Checkpoint):
+            changes.warn_of_other_code(source, type(self.model).__module__)
         if isinstance(source, Checkpoint) and not self.spec.trains:
             warn_of_unapplied_edits(source)
         info = self.info.with_model(stored)
@@ -99,7 +101,16 @@ class Run:
         log.info(
             "%s %s", "Resuming from" if start.resumed and self.spec.trains else "Loaded the weights of", source.path
         )
-        return Loaded(info, self._lora_training(source, new))
+        return Loaded(info, self._lora_training(source, new + self._tables_with_added_tokens(stored)))
+
+    def _tables_with_added_tokens(self, stored: DataInfo) -> list[str]:
+        """A table with spare rows takes added tokens without growing, but those rows are no less untrained."""
+        architecture = self.spec.model.architecture
+        if not (self.spec.lora and architecture and stored.tokenizer and self.info.tokenizer):
+            return []
+        if self.info.tokenizer.vocab_size <= stored.tokenizer.vocab_size:
+            return []
+        return [name for name in self.model.state_dict() if name.startswith(architecture.token_tables)]
 
     def _lora_training(self, source: Checkpoint | Converted | None, new: list[str]) -> LoraTraining | None:
         return LoraTraining(self.spec, self.device, source, new) if self.spec.lora and self.spec.trains else None

@@ -5,6 +5,8 @@ trainer:
     model:
       name: llama
       position_embedding_type: rotary
+      dropout_rate: 0
+      attention_dropout_rate: 0
       lora_params:
         r: 8
         alpha: 16

@@ -18,6 +18,7 @@ _INSTRUCTING_ROLES = ("system", "developer")
 _ROLES = (*_INSTRUCTING_ROLES, "user", "assistant", "tool")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_TRAINING_KEYS = ("train", "training")  # true or false, in place of a weight of 1 or 0
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -88,6 +89,9 @@ def _message(turn: Any, name: str, turn_keys: str | None) -> Message:
         message["content"] = _text(message.pop(content_key), name)
     if role in ("user", "assistant") and not calls_tools and not message["content"].strip():
         raise ChatError(f"{name}, the {role}'s, is empty. Give it text.")
+    for key in _TRAINING_KEYS:
+        if key in message:
+            message.setdefault("weight", message.pop(key))
     if message.get("weight", 1) not in (0, 1):
         raise ChatError(f"{name} has the weight {message['weight']!r}. Give 0 to leave it out of the loss, or 1.")
     if reasoning := next((message[key] for key in _REASONING_KEYS if key in message), None):

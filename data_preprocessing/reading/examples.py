@@ -81,6 +81,8 @@ def _pairs(file: RecordFile) -> Iterator[tuple[Place, Pair]]:
         if any(problems):
             if prompt_fields[0] not in record and any(isinstance(value, list) for value in record.values()):
                 problems.append("for a list of turns, set --messages_key instead.")
+            elif isinstance(record.get(prompt_fields[0]), list):
+                problems.append("if both are lists of turns, join them into one list called 'messages'.")
             reader.broken(file.path, place, " Also, ".join(filter(None, problems)))
             continue
         texts = [record[name].strip() if options.strip else record[name] for name in (*present, completion_field)]

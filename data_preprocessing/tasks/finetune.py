@@ -165,7 +165,8 @@ class Finetuning(TextTask):
         return super().assets() | ({CHAT_TEMPLATE: self.template.source} if self._has_chats else {})
 
     def facts(self) -> dict[str, Any]:
-        return super().facts() | {"features": PACKED_FEATURES if self.options.pack_documents else GPT_FEATURES}
+        features = PACKED_FEATURES if self.options.pack_documents else GPT_FEATURES
+        return super().facts() | {"features": features} | ({"has_chats": True} if self._has_chats else {})
 
 
 def _given_template(value: str | None) -> str | None:

@@ -44,8 +44,8 @@ class LlamaConfig(RotaryDecoderConfig):
         super().complete(section, params, name)
         if unset := [f"{key} ({value})" for key, value in LLAMAS_VALUES.items() if key not in section]:
             params.problems.warnings.append(
-                "Keys that are left out take GPT-2's defaults, as in the Cerebras Model Zoo. For Llama's values, set "
-                f"{', '.join(unset)} under `model`."
+                "Keys that are left out take GPT-2's defaults, such as biases and a dropout of 0.1, as in the Cerebras "
+                f"Model Zoo. For Llama's values, set {', '.join(unset)} under `model`."
             )
 
     @classmethod

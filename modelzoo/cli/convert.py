@@ -34,7 +34,7 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     destination = args.destination.expanduser().absolute()
     if destination.is_file() or (destination.is_dir() and any(destination.iterdir())):
-        raise InputError(f"{args.destination} exists already. Choose another name, or delete it.")
+        raise InputError(f"{args.destination} exists already. Choose another name.")
     is_ours = destination.suffix == ".mdl"
     if is_ours and args.format:
         raise InputError(f"--format {args.format} writes a folder. Give a DESTINATION that does not end in .mdl.")
@@ -46,6 +46,12 @@ def main(argv: Sequence[str]) -> None:
     from modelzoo.models import merging, peft_export, saving
 
     opened, assets = open_with_assets(args)
+    if args.model and not is_ours:
+        log.warning(
+            "transformers will run these weights with its own code. If %s computes something that the reference model "
+            "does not, the export is another model: compare their outputs.",
+            args.model,
+        )
     if args.format == "peft":
         peft_export.write_peft(opened, assets, destination)
     elif is_ours:

@@ -12,12 +12,13 @@ from helpers import DECODERS, SHARED, from_hub, needs_shared, tiny, train
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from torch.testing import assert_close
-from twins import DECODER_TWINS, command, edit_json, refusal, save_decoder
+from twins import DECODER_TWINS, command, edit_json, printed, refusal, save_decoder
 
 from modelzoo.cli.main import main
 from modelzoo.common.checkpoints.foreign import open_foreign
 from modelzoo.common.pytorch.generation import generate_tokens
 from modelzoo.common.pytorch.metrics import compute_all_metrics
+from modelzoo.common.run_utils import ModelFolder, run
 from modelzoo.errors import InputError
 from modelzoo.models import load
 from modelzoo.models.catalog import model_folder
@@ -336,3 +337,12 @@ def test_llama_takes_the_keys_of_gpt2_that_change_nothing():
         build("llama", "use_position_embedding=true", "num_relative_attention_buckets=32").state_dict().keys()
         == expected
     )
+
+
+def test_a_fork_is_not_taken_for_the_reference_model(capsys):
+    main(["new", "fork", "--from", "llama"])
+    run(*ModelFolder("fork").code(), params=tiny("llama"), model_dir="forked", max_steps=1, target_device="CPU")
+    main(["convert", "forked", "out", "--model", "fork"])
+    assert "transformers will run these weights with its own code" in printed(capsys)
+    train("llama", mode="eval", checkpoint_path="forked")
+    assert "was made by your own code, and this is the reference model" in printed(capsys)
