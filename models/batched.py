@@ -27,7 +27,7 @@ def batches_by_length(lengths: Sequence[int], batch_size: int) -> Iterator[list[
         start += rows
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def score_endings(
     model: LanguageModel, inputs: Sequence[Ids], endings: Sequence[Sequence[Ids]]
 ) -> list[list[tuple[float, bool]]]:
@@ -53,7 +53,7 @@ def _score(model: LanguageModel, hidden: Tensor, ending: Ids) -> tuple[float, bo
     return total, is_greedy
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def continue_prompts(
     model: LanguageModel,
     prompts: Sequence[Ids],
