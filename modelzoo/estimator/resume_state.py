@@ -48,18 +48,24 @@ class ResumeState(v1.train.CheckpointSaverListener):
             return
         self.folder.mkdir(exist_ok=True)
         fields: dict[str, Any] = {"loss_scale": self.loss_scale.state_dict() if self.loss_scale else {}}
+        fields |= self._save_place(session, name)
+        if "why_unsaved" in fields and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "tf.data cannot save this run's place in its input, so a resumed run starts that again. %s",
+                fields["why_unsaved"],
+            )
+        write_json(self.folder / f"{name}.json", fields)
+
+    def _save_place(self, session: Any, name: str) -> dict[str, Any]:
+        """Returns the fingerprint of the data, or why its place is not saved."""
+        if self._has_workers:  # the chief's own iterator can be saved once it has ended, but it is not their place
+            return {"why_unsaved": "The run has input workers."}
         try:
             session.run(self._save, {self._prefix: str(self.folder / f"{name}.input")})
-            fields["dataset"] = self._fingerprint.of(session)
+            return {"dataset": self._fingerprint.of(session)}
         except tf.errors.OpError as error:
-            fields["why_unsaved"] = "The run has input workers." if self._has_workers else _cause(error)
-            if not self._has_warned:
-                self._has_warned = True
-                log.warning(
-                    "tf.data cannot save this run's place in its input, so a resumed run starts that again. %s",
-                    fields["why_unsaved"],
-                )
-        write_json(self.folder / f"{name}.json", fields)
+            return {"why_unsaved": _cause(error)}
 
     def after_save(self, session: Any, global_step_value: int) -> None:
         for path in self.folder.glob("model.ckpt-*"):
