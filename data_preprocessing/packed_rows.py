@@ -14,6 +14,12 @@ PADDING = "positions of padding"  # the name of their count
 HIGH_PADDING = 0.03
 
 Span = tuple[int, int]  # where a piece's bytes are in the spool
+
+
+def row_features(packed: bool) -> list[str]:
+    return PACKED_FEATURES if packed else GPT_FEATURES
+
+
 Tokens = tuple[np.ndarray, np.ndarray]  # a piece's ids, and for each whether predicting it counts in the loss
 
 

@@ -122,9 +122,8 @@ def _claim(output: Path, job: dict[str, Any]) -> dict[str, Any] | None:
         for key, what in (("tokenizer_sha256", "another tokenizer"), ("inputs", "other input"))
         if before.get(key) != job[key]
     ]
-    knows_templates = "chat_template_sha256" in before or "chat" in before.get(
-        "settings", {}
-    )  # earlier releases did not
+    # Earlier releases did not record the template.
+    knows_templates = "chat_template_sha256" in before or "chat" in before.get("settings", {})
     if knows_templates and before.get("chat_template_sha256") != job.get("chat_template_sha256"):
         changes.append("another chat template")
     if changes:

@@ -7,7 +7,7 @@ from modelzoo.common.params import yaml_file
 from modelzoo.common.params.problems import Problems
 from modelzoo.console import log
 from modelzoo.data_preprocessing.options import Options
-from modelzoo.data_preprocessing.packed_rows import GPT_FEATURES, PACKED_FEATURES
+from modelzoo.data_preprocessing.packed_rows import row_features
 from modelzoo.errors import suggest
 
 _DIRECT = {
@@ -109,9 +109,7 @@ def to_options(task: str, settings: dict[str, Any], problems: Problems, is_chat:
             load_tokenizer(tokenizer).backend.id_to_token(int(settings["eos_id"])) or f"id {settings['eos_id']}"
         )
     if rows := settings.get("files_per_record"):
-        row_bytes = (
-            4 * len(PACKED_FEATURES if chosen.get("pack_documents") else GPT_FEATURES) * chosen["max_seq_length"]
-        )
+        row_bytes = 4 * len(row_features(chosen.get("pack_documents", False))) * chosen["max_seq_length"]
         chosen["shard_mb"] = (int(rows) * row_bytes + 0.5) / 1e6
     if idle:
         log.info("No effect here: %s.", ", ".join(idle))

@@ -59,7 +59,7 @@ class Backend(TemplateLM):
         return self.name.replace("/", "__")
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
-        ids = self._writer.prompt(string).shown
+        ids = self._writer.encode(string)
         if max(ids, default=0) >= self.model.config.vocab_size:
             raise InputError(
                 f"The tokenizer gives {string[:60]!r} the id {max(ids)}, and {self.name} has only "
@@ -84,6 +84,7 @@ class Backend(TemplateLM):
         return text[: text.rindex(last) + len(last)]
 
     def loglikelihood(self, requests: list[Any], disable_tqdm: bool = True) -> list[tuple[float, bool]]:
+        """As in lm-eval, but without its progress bar, since we show our own."""
         return super().loglikelihood(requests, disable_tqdm=True)
 
     def _loglikelihood_tokens(self, requests: Sequence[tuple[Any, Ids, Ids]], **_: Any) -> list[tuple[float, bool]]:

@@ -28,7 +28,8 @@ def merged(opened: Opened) -> Opened:
 
 
 def _keys_that_untie(model: Any, weight: str) -> dict[str, bool]:
-    config, conversion = ModelOffer.of(model).config, ModelOffer.of(model).conversion
+    offer = ModelOffer.of(model)
+    config, conversion = offer.config, offer.conversion
     tables = conversion.architecture.token_tables if conversion and conversion.architecture else ()
     if not (weight.startswith(tables) and getattr(config, "share_embedding_weights", False)):
         raise InputError(

@@ -34,6 +34,7 @@ class Writer:
         if offer.decoding is None:
             raise InputError(f"{type(model).__name__} does not write text. For its predictions, use --mode predict.")
         self._decoding, self._config = offer.decoding, offer.config
+        self._has_encoder = bool(inspect.signature(offer.decoding).parameters)
         self.tokenizer = Tokenizer.from_assets(assets, name)
         self.tokenizer.backend.encode_special_tokens = False  # one typed in a prompt is meant
         generation = GenerationConfig.from_assets(assets, name)
@@ -42,8 +43,8 @@ class Writer:
         model.to(self._device)
 
     def prompt(self, text: str) -> Prompt:
-        ids = self._encode(text)
-        if inspect.signature(self._decoding).parameters:  # an encoder reads the prompt
+        ids = self.encode(text)
+        if self._has_encoder:  # which reads the prompt
             stated = (self.generation.decoder_start_token_id, getattr(self._config, "decoder_start_token_id", None))
             start = next((index for index in stated if index is not None), self.tokenizer.decoder_start_id)
             return Prompt([*ids, self.tokenizer.id_of("eos")], [start], [])
@@ -51,7 +52,7 @@ class Writer:
 
     def chat_prompt(self, text: str, system: str | None = None) -> Prompt:
         """A user's turn in the chat template, which writes any start token itself, and the start of the reply."""
-        if inspect.signature(self._decoding).parameters:
+        if self._has_encoder:
             raise InputError("--chat is for decoders, and this model has an encoder. Leave it out.")
         template = ChatTemplate(self.tokenizer)
         if template.is_fallback:
@@ -64,9 +65,10 @@ class Writer:
             raise InputError(f"In {self.tokenizer.name}, {error} {advice}") from error
         stop_ids = tuple(index for index in (self.tokenizer.roles.get("eos"), template.stop_id) if index is not None)
         stop_text = template.frame.marker if template.stop_id is None else ""
-        return Prompt([], self._encode(rendered), [], stop_ids, stop_text)
+        return Prompt([], self.encode(rendered), [], stop_ids, stop_text)
 
-    def _encode(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
+        """The text's own tokens, without a start token."""
         return self.tokenizer.encode(text.encode(errors="replace").decode())
 
     def _empty_start(self) -> int:

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, free_port, python
+from helpers import ROOT, free_port, on_ranks
 from shard_helpers import contents
 
 from modelzoo.cli.main import main
@@ -216,18 +216,8 @@ def test_a_dead_server(whole):
 
 def test_a_dead_rank():
     def on_two(folder, dies_at, status=0):
-        launch = [
-            "-m",
-            "torch.distributed.run",
-            "--nproc_per_node",
-            2,
-            "--master_addr",
-            "127.0.0.1",
-            "--master_port",
-            free_port(),
-        ]
         flags = {"model_dir": folder, "dies_at": dies_at, "checkpoint_steps": 2, "distributed_strategy": "fsdp"}
-        return python(*launch, ROOT / "tests/ranks_worker.py", json.dumps([["gpt2", None, flags]]), status=status)
+        return on_ranks(ROOT / "tests/ranks_worker.py", json.dumps([["gpt2", None, flags]]), status=status)
 
     on_two("steady", None)
     assert "Rank 0 lost another rank" in on_two("run", random.Random(SEED).randrange(3, 19), status=1)

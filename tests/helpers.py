@@ -85,6 +85,11 @@ def python(*args, status=0, **options):
     return done.stdout + done.stderr
 
 
+def on_ranks(*args, size=2, status=0):
+    launch = ["--nproc_per_node", size, "--master_addr", "127.0.0.1", "--master_port", free_port()]
+    return python("-m", "torch.distributed.run", *launch, *args, status=status)
+
+
 class Line(nn.Module):
     """The smallest model a user could bring."""
 

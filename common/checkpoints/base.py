@@ -90,22 +90,21 @@ class WithBase(Checkpoint):
 
     def __init__(self, path: Path, convert: Callable[[Foreign], Converted], moved_to: str | None = None) -> None:
         super().__init__(path)
-        first, *others = [moved_to] if moved_to else self._places()
-        try:
-            self._join(first, convert)
-        except InputError as error:
-            if not others:
-                raise
+        errors = []
+        for location in [moved_to] if moved_to else self._places():
             try:
-                self._join(others[0], convert)
-            except InputError:
-                raise error from None
+                self._join(location, convert)
+                return
+            except InputError as error:
+                errors.append(error)
+        raise errors[0]  # about the place that the user knows
 
     def _places(self) -> list[str]:
         """Where the base may be. If it has moved together with this file, something else may be at its old place."""
         record = self.header["base"]
         beside = record["relative"] and os.path.normpath(self.path.resolve().parent / record["relative"])
-        return [record["location"], beside] if beside and Path(beside).exists() else [record["location"]]
+        may_have_moved = beside and beside != record["location"] and Path(beside).exists()
+        return [record["location"], beside] if may_have_moved else [record["location"]]
 
     def _join(self, location: str, convert: Callable[[Foreign], Converted]) -> None:
         found = self._open_base(location)
@@ -113,7 +112,7 @@ class WithBase(Checkpoint):
         available = self.base.shapes
         # In another format, the base may have a tied weight under another of its names.
         names = [(stored, name) for name, stored in self.header["weights"].items()]
-        names += self.header["base"].get("names", {}).items()
+        names += self.header["base"]["names"].items()
         self._names = {stored: name for stored, name in names if name in available}
         if missing := [stored.removeprefix("model/") for stored in self.in_base if stored not in self._names]:
             raise self._other_base(f"it lacks {some(missing)}")
@@ -158,7 +157,7 @@ class WithBase(Checkpoint):
 
     def _other_base(self, how: str) -> InputError:
         record = self.header["base"]
-        original = f"{record['location'].partition('@')[0]}@{record['commit']}" if record.get("commit") else "PATH"
+        original = f"{record['location'].partition('@')[0]}@{record['commit']}" if record["commit"] else "PATH"
         return InputError(
             f"{self.base.path} is not the base that the LoRA adapters in {self.path} were trained on: {how}. Say where "
             f"the original {record['location']} is with --lora_base {original}."

@@ -103,9 +103,8 @@ def open_foreign(source: str) -> Foreign:
 
 def _torch_file(path: Path) -> dict[str, Any]:
     try:
-        saved = torch.load(
-            path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
-        )  # only that form can be mapped
+        # Only the zip form can be mapped.
+        saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, KeyError, IndexError, ValueError) as error:
         raise_if_unreadable(path, error)
         unsafe = "Unsupported global" in str(error)

@@ -81,8 +81,8 @@ class DataInfo:
             assets[CHAT_TEMPLATE] = other.assets[CHAT_TEMPLATE]
         sizes = {key: max(self.sizes.get(key, 0), other.sizes.get(key, 0)) for key in {**self.sizes, **other.sizes}}
         source = self.source if self.assets else other.source
-        both = DataInfo(source, assets, sizes, {**self.texts, **other.texts}, self.fingerprints + other.fingerprints)
-        both = replace(both, has_chats=self.has_chats or other.has_chats)
+        texts, fingerprints = {**self.texts, **other.texts}, self.fingerprints + other.fingerprints
+        both = DataInfo(source, assets, sizes, texts, fingerprints, has_chats=self.has_chats or other.has_chats)
         return both.with_classes(self.classes.merged(other.classes))
 
     def with_model(self, model: "DataInfo") -> "DataInfo":

@@ -106,7 +106,7 @@ class Run:
     def _tables_with_added_tokens(self, stored: DataInfo) -> list[str]:
         """A table with spare rows takes added tokens without growing, but those rows are no less untrained."""
         architecture = self.spec.model.architecture
-        if not (self.spec.lora and architecture and stored.tokenizer and self.info.tokenizer):
+        if not (self.spec.lora and self.spec.trains and architecture and stored.tokenizer and self.info.tokenizer):
             return []
         if self.info.tokenizer.vocab_size <= stored.tokenizer.vocab_size:
             return []

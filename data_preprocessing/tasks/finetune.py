@@ -13,7 +13,7 @@ from modelzoo.common.data.tokenizer_settings import CHAT_TEMPLATE, read_template
 from modelzoo.console import log
 from modelzoo.data_preprocessing.chat_encoding import LEFT_OUT, TYPED_MARKER, TYPED_SPECIAL, ChatEncoder
 from modelzoo.data_preprocessing.options import Options
-from modelzoo.data_preprocessing.packed_rows import GPT_FEATURES, PACKED_FEATURES, Tokens, write_packed
+from modelzoo.data_preprocessing.packed_rows import Tokens, row_features, write_packed
 from modelzoo.data_preprocessing.reading.chats import Chat
 from modelzoo.data_preprocessing.reading.examples import ChatRecord, Pair, read_examples
 from modelzoo.data_preprocessing.reading.fields import UNREAD
@@ -165,7 +165,7 @@ class Finetuning(TextTask):
         return super().assets() | ({CHAT_TEMPLATE: self.template.source} if self._has_chats else {})
 
     def facts(self) -> dict[str, Any]:
-        features = PACKED_FEATURES if self.options.pack_documents else GPT_FEATURES
+        features = row_features(self.options.pack_documents)
         return super().facts() | {"features": features} | ({"has_chats": True} if self._has_chats else {})
 
 

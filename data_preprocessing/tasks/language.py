@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 
 from modelzoo.data_preprocessing.fast_tokenizer import FastTokenizer
-from modelzoo.data_preprocessing.packed_rows import GPT_FEATURES, PACKED_FEATURES, Span, Tokens, write_packed
+from modelzoo.data_preprocessing.packed_rows import (
+    GPT_FEATURES,  # noqa: F401  (programs import it from here)
+    Span,
+    Tokens,
+    row_features,
+    write_packed,
+)
 from modelzoo.data_preprocessing.reading.documents import DOCUMENT_KINDS, Piece, read_documents
 from modelzoo.data_preprocessing.reading.reader import Reader
 from modelzoo.data_preprocessing.spool import Documents
@@ -122,7 +128,7 @@ class LanguageModelling(DocumentTask):
             writer.counts["tokens"] -= len(held) - 1
 
     def facts(self) -> dict[str, Any]:
-        return super().facts() | {"features": PACKED_FEATURES if self.options.pack_documents else GPT_FEATURES}
+        return super().facts() | {"features": row_features(self.options.pack_documents)}
 
 
 class SpanCorruption(LanguageModelling):

@@ -10,7 +10,7 @@ from modelzoo.common.data.auto_sizes import fill_auto
 from modelzoo.common.data.config import DataConfig
 from modelzoo.common.params import Params, Section
 from modelzoo.common.params.section import Above0, Auto, Count, Invalid, OldSwitch, Positive, Probability, Rate
-from modelzoo.data_preprocessing.packed_rows import GPT_FEATURES, PACKED_FEATURES
+from modelzoo.data_preprocessing.packed_rows import row_features
 from modelzoo.data_preprocessing.samples import sample_folder
 from modelzoo.kit.transformer import (
     ActivationName,
@@ -146,6 +146,4 @@ class DecoderData(DataConfig):
         """For `example_batch`."""
         stated = self.max_sequence_length and self.max_sequence_length + self.added_tokens
         shape = (self.batch_size, stated or model.max_position_embeddings)
-        return {
-            name: torch.ones(shape, dtype=torch.int32) for name in (PACKED_FEATURES if self.use_vsl else GPT_FEATURES)
-        }
+        return {name: torch.ones(shape, dtype=torch.int32) for name in row_features(self.use_vsl)}

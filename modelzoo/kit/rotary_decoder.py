@@ -134,8 +134,7 @@ class RotaryDecoderConfig(DecoderConfig):
 
     @property
     def attention_scale(self) -> float:
-        by_width = self.mup_base_hidden_size if self.scale_qk_dot_by_d is None else self.scale_qk_dot_by_d
-        power = 0 if self.attention_type == "dot_product" else 1 if by_width else 0.5
+        power = 0 if self.attention_type == "dot_product" else 1 if self.scales_attention_by_width else 0.5
         return self.attention_logits_alpha / self.head_dim**power
 
     @property

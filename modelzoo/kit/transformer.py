@@ -46,7 +46,7 @@ def _fill_scaled(initializer: Any, factor: float, tensor: torch.Tensor) -> None:
 
 
 class TransformerConfig(Section):
-    """The keys that GPT and BERT share."""
+    """The keys that the decoders and BERT share."""
 
     no_effect: ClassVar[tuple[str, ...]] = ("attention_softmax_fp32",)  # the device's precision level decides
 
@@ -108,6 +108,10 @@ class TransformerConfig(Section):
         return self.output_logits_alpha / ratio if self.mup_base_hidden_size else 1.0
 
     @property
+    def scales_attention_by_width(self) -> bool:
+        return bool(self.mup_base_hidden_size if self.scale_qk_dot_by_d is None else self.scale_qk_dot_by_d)
+
+    @property
     def embedding_dropout(self) -> float:
         return self.dropout_rate if self.embedding_dropout_rate is None else self.embedding_dropout_rate
 
@@ -124,9 +128,7 @@ class TransformerConfig(Section):
             "layer_norm_eps": self.layer_norm_epsilon,
             "batch_first": True,
             "use_ff_layer1_dropout": False,
-            "scale_qk_dot_by_d": bool(
-                self.mup_base_hidden_size if self.scale_qk_dot_by_d is None else self.scale_qk_dot_by_d
-            ),
+            "scale_qk_dot_by_d": self.scales_attention_by_width,
             "attention_initializer": scaled(inner, width**-0.5),
             "ffn_initializer": scaled(inner, width**-0.5),
             "attention_output_layer_initializer": scaled(outer, width**-0.5),

@@ -10,7 +10,7 @@ from modelzoo.common.data.shards import Shards
 from modelzoo.common.data.text import TokenDataset, without_padding
 from modelzoo.common.params import Params
 from modelzoo.common.params.load import as_params
-from modelzoo.data_preprocessing.packed_rows import GPT_FEATURES, PACKED_FEATURES
+from modelzoo.data_preprocessing.packed_rows import GPT_FEATURES, PACKED_FEATURES, row_features
 from modelzoo.errors import InputError
 from modelzoo.kit.decoder import DecoderConfig, DecoderData, SinkTokens
 
@@ -28,7 +28,7 @@ class Windows(TokenDataset[Shards]):
         shape = self.table.columns.get("data", ((0, 0),))[0]
         self.is_corpus = not shape
         self.is_packed = shape[:1] == (len(PACKED_FEATURES),)
-        expected = PACKED_FEATURES if self.is_packed else GPT_FEATURES
+        expected = row_features(self.is_packed)
         self.features = manifest.get("features", expected)
         if shape and (shape[0] != len(expected) or sorted(self.features) != sorted(expected)):
             raise InputError(f"{folder} does not hold GPT's three rows. Make shards with `modelzoo preprocess lm`.")

@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import ROOT, Line, agree, fit, free_port, points, python, serving, tiny, train
+from helpers import ROOT, Line, agree, fit, on_ranks, points, serving, tiny, train
 from small_runs import JOBS, Job, Lab
 from torch import nn
 from torch.testing import assert_close
@@ -334,17 +334,7 @@ def test_ddp_and_fsdp_agree_and_resume_with_a_new_head(lab):
         for how in ("ddp", "fsdp")
         for steps in (2, 4)
     ]
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc_per_node",
-        2,
-        "--master_addr",
-        "127.0.0.1",
-        "--master_port",
-        free_port(),
-    ]
-    python(*torchrun, ROOT / "tests/ranks_worker.py", json.dumps(jobs))
+    on_ranks(ROOT / "tests/ranks_worker.py", json.dumps(jobs))
     for how in ("ddp", "fsdp"):
         agree(losses(Results(Path(how))), losses(expected))
         assert held(f"{how}/checkpoint_4.mdl") == held(expected.checkpoint) >= {"classifier.weight"}

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import Line, fit, free_port, points, python
+from helpers import Line, fit, on_ranks, points
 
 from modelzoo.common.run_utils import run
 from modelzoo.common.trainer import Results
@@ -90,8 +90,7 @@ def test_ranks_stop_together(monkeypatch):
     Path("p.yaml").write_text(PARAMS)
     Path("job.py").write_text(ON_RANKS)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
-    launch = ["--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
-    output = python("-m", "torch.distributed.run", *launch, "job.py")
+    output = on_ranks("job.py")
     for mode in ("train", "eval_all"):
         assert output.count(f"{mode} ends with {128 + signal.SIGUSR1}") == 2
     assert evaluated_steps() == [2] and not list(Path("new").glob("*.mdl"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import FIVE, ROOT, agree, free_port, python, tiny, train
+from helpers import FIVE, ROOT, agree, free_port, on_ranks, python, tiny, train
 from ranks_worker import CASES, callback_case, own_case
 
 from modelzoo.common.checkpoints.file import Checkpoint
@@ -18,20 +18,6 @@ from modelzoo.models import load
 
 WORKER = str(ROOT / "tests/ranks_worker.py")
 TORCHRUN = ["-m", "torch.distributed.run"]
-
-
-def on_ranks(*args, size=2, status=0):
-    return python(
-        *TORCHRUN,
-        "--nproc_per_node",
-        size,
-        "--master_addr",
-        "127.0.0.1",
-        "--master_port",
-        free_port(),
-        *args,
-        status=status,
-    )
 
 
 def on_two(jobs):

@@ -50,7 +50,7 @@ class Rounding:
             result = rounded_linear_cross_entropy_step(
                 lambda x, part: self.round(x, index, part), self.ledger.loss_scale, *args
             )
-        elif self.mixed_dtype and "attention" in node.name:
+        elif self.mixed_dtype and kind_of(node) == "attention":
             with rounding_inside(lambda tensor, what: self._round_in_attention(tensor, what, index)):
                 result = op(*args, **kwargs)
         else:
