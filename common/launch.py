@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from modelzoo import console
-from modelzoo.common import input_analysis
+from modelzoo.common import input_analysis, plan_request
 from modelzoo.common.trainer import Callback, Results
 from modelzoo.common.trainer.signals import Stopped, stop_requests
 from modelzoo.errors import InputError
-from modelzoo.process import keep_freed_memory, spare_memory
+from modelzoo.process import exit_quickly, keep_freed_memory, spare_memory, without_garbage_collection
 
 if TYPE_CHECKING:
     from modelzoo.common.params.load import Source
@@ -46,10 +46,16 @@ def _run_tuned(
     load_code: Callable[[], Code], flags: dict[str, Any], own_flags: Mapping[str, Any], callbacks: Sequence[Callback]
 ) -> Results:
     source, overrides = flags.pop("params"), flags.pop("set")
-    spec = _run_spec(load_code(), source, overrides, flags, own_flags)
+    with without_garbage_collection():
+        spec = _run_spec(load_code(), source, overrides, flags, own_flags)
 
     from modelzoo.device.kernels import fast_products
+    from modelzoo.device.lazy_dynamo import lazy_dynamo
 
+    if spec.compiles_only:
+        exit_quickly()
+        with without_garbage_collection(), lazy_dynamo():
+            return _execute(spec, callbacks)
     if spec.config.distributed_strategy == "fsdp":
         spare_memory()
     elif not spec.config.weight_store:
@@ -81,16 +87,26 @@ def _run_spec(
             "validate_only": False,
             "compile_only": False,
         }
+    if plan := plan_request.requested.get():
+        flags = {**flags, **_plan_flags(plan)}
     model = ModelSpec.of(*code)
     request = translate(model, source, overrides, flags, own_flags)
     console.set_level(request.config.logging if os.environ.get("RANK", "0") == "0" else "ERROR")
     return resolve(model, request)
 
 
+def _plan_flags(plan: plan_request.PlanRequest) -> dict[str, Any]:
+    """A plan compiles the training step, and needs no server and no store."""
+    flags = {"mode": "train", "target_device": "CSX", "validate_only": False, "compile_only": True}
+    flags |= {"cs_ip": None, "weight_store": None}
+    flags |= {"model_dir": plan.model_dir} if plan.model_dir else {}
+    return flags | ({"num_csx": 1} if plan.num_csx else {})  # the params' own count may not suit their batch
+
+
 def _execute(spec: RunSpec, callbacks: Sequence[Callback]) -> Results:
     from modelzoo.common.trainer.modes import execute
 
     results = execute(spec, callbacks)
-    if request := input_analysis.requested.get():
+    if request := input_analysis.requested.get() or plan_request.requested.get():
         request.when_done()
     return results

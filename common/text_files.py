@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from bs4.dammit import EncodingDetector
-
 from modelzoo.errors import InputError, import_extra
 
 COMPRESSED = (".gz", ".zst")
@@ -68,6 +66,8 @@ class TextFile:
     def _decoded(self, stream: io.BufferedReader) -> io.TextIOWrapper:
         # The WHATWG decoders would take UTF-32's mark for UTF-16's. This call knows both, and guesses nothing.
         start = stream.peek(_LONGEST_MARK)
+        from bs4.dammit import EncodingDetector  # here, since it takes a fifth of a second
+
         after_mark, marked_encoding = EncodingDetector.strip_byte_order_mark(start)
         stream.read(len(start) - len(after_mark))
         self.encoding = marked_encoding or self.encoding

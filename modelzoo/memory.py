@@ -10,6 +10,8 @@ from pathlib import Path
 
 from modelzoo.errors import InputError, ModelZooError, RunError
 
+PROCESS_BYTES = 10**9  # about what Python, torch and a loader take
+
 # torch and NumPy have no classes for these.
 _NO_MEMORY = re.compile("can't allocate memory|std::bad_alloc|CUDA out of memory|CUDA error: out of memory")
 _OVERFLOW = re.compile(
@@ -26,6 +28,22 @@ def usable_memory() -> int:
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             limits.append(limit)
     return min(limits)
+
+
+def memory_for_tensors() -> int:
+    """`usable_memory`, less what the process needs besides. Under `ulimit` that includes all that it has mapped."""
+    rooms = [usable_memory() - PROCESS_BYTES]
+    for kind, field in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            rooms.append(limit - (_held_bytes(field) or 0))
+    return max(0, min(rooms))
+
+
+def _held_bytes(field: str) -> int | None:
+    """A size from Linux's account of this process."""
+    status = Path("/proc/self/status")
+    held = re.search(rf"{field}:\s*(\d+) kB", status.read_text()) if status.exists() else None
+    return int(held[1]) * 1024 if held else None
 
 
 def _cgroup_limits(root: Path) -> Iterator[int]:
@@ -48,10 +66,9 @@ def limit_memory(extra_bytes: int) -> None:
 
     The limit is on data, not on address space, so that libraries and the weight store's mapped files do not count.
     """
-    status = Path("/proc/self/status")
-    if status.exists() and (held := re.search(r"VmData:\s*(\d+) kB", status.read_text())):
+    if held := _held_bytes("VmData"):
         present, ceiling = resource.getrlimit(resource.RLIMIT_DATA)
-        wanted = int(held[1]) * 1024 + extra_bytes
+        wanted = held + extra_bytes
         if present == resource.RLIM_INFINITY or wanted < present:
             resource.setrlimit(resource.RLIMIT_DATA, (wanted, ceiling))
 

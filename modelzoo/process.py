@@ -1,7 +1,11 @@
-"""The process's cores and memory. The two settings are process-wide, so they are for entry points: never on import."""
+"""The process's cores and memory. The settings are process-wide, so they are for entry points: never on import."""
 
+import atexit
 import ctypes
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -25,6 +29,23 @@ def keep_freed_memory() -> None:
 def spare_memory() -> None:
     """The opposite, for runs that trade speed for memory: passing copies of weights would riddle the heap with holes."""
     _mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """For imports and tracing, which make a million objects that all stay: Python would search them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def exit_quickly() -> None:
+    """Spare Python its last search for garbage, which takes a third of a second once torch is loaded."""
+    atexit.register(gc.freeze)
 
 
 def return_freed_memory() -> None:

@@ -23,7 +23,7 @@ AXES = {
     "job": JOBS,
     "source": SOURCES,
     "device": ["CPU", "CSX", "disk store", "cs_ip"],
-    "accumulation": ["none", "grad_accum_steps", "micro-batches"],
+    "accumulation": ["none", "grad_accum_steps", "micro-batches", "a small host"],
     "data_subset": [False, True],
     "num_samples": [False, True],
     "group_by_length": [False, True],
@@ -37,6 +37,7 @@ AXES = {
 IMPOSSIBLE = [
     {"precision": "cbfloat16", "device": "CPU"},  # only the emulator has the format
     *({"group_by_length": True, "device": device} for device in AXES["device"][1:]),  # a graph has one shape
+    *({"accumulation": "a small host", "device": device} for device in ("CPU", "cs_ip")),  # it is this process's memory
     *({"from_hugging_face": True, "job": job} for job in JOBS if job.model in ("fc_mnist", "unet")),
     *({"other_label_order": True, "job": job} for job in JOBS if job.task not in ("classify", "tokens")),
     *({"packed": True, "job": job} for job in JOBS if job.task != "finetune"),
@@ -131,11 +132,13 @@ def weights(checkpoint):
 
 
 @pytest.mark.parametrize("row", all_pairs(), ids=name_of)
-def test_a_run_agrees_with_the_plain_one(lab, address, row):
+def test_a_run_agrees_with_the_plain_one(lab, address, row, monkeypatch):
     job, tolerance = row["job"], LOSS_TOLERANCE[row["precision"]]
     # Grouping and packing change which examples share a batch, so they can agree only where each step takes all.
     batch_size = lab.rows(job) if row["group_by_length"] or row["packed"] else 8
     params, model_dir = configure(lab, row, batch_size, address), lab.new_path()
+    if row["accumulation"] == "a small host":
+        monkeypatch.setattr("modelzoo.device.csx.memory_for_tensors", lambda: 0)
     if row["resumed"]:
         assert lab.run(job, params, model_dir=model_dir, max_steps=CUT).step == CUT
     found, plain = lab.run(job, params, model_dir=model_dir), plain_run(lab, job, batch_size, row["lora"])

@@ -157,4 +157,4 @@ class Batching(Section):
     """This key sits in a data section."""
 
     micro_batch_size: Positive | Literal["auto", "explore", "disable"] | None = "auto"
-    """Split each batch to save memory, which changes only BatchNorm. With `auto` only the emulator's plan splits it."""
+    """Split each batch into pieces of this many rows. The words are for the [wafer's plan](planning.md#micro-batches)."""

@@ -41,6 +41,10 @@ class SystemFile(Section):
     """The capacity of the store for streamed weights."""
     offloads_activations: bool | None = None
     """Whether activations can wait for the backward pass off the wafer."""
+    kernel_speed: Annotated[float, Field(ge=0.001, le=1000)] | None = None
+    """What kernels get out of the nominal arithmetic, relative to a CS-2's. The CS-3's is fitted to published runs."""
+    checkpoint_seconds_per_billion: Annotated[float, Field(ge=0, le=1e6)] | None = None
+    """The time that training stops for a checkpoint, for each billion parameters. One site gives about 60."""
 
 
 def read_system(name: str) -> System:

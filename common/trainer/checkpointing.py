@@ -13,6 +13,7 @@ from modelzoo.common.trainer.callbacks import Callback, callback_names
 from modelzoo.common.trainer.edits import Edits, reshaped_by_callbacks
 from modelzoo.common.trainer.optimization import CALLBACKS_OWN, Optimization
 from modelzoo.common.trainer.run import Loaded, Run
+from modelzoo.common.trainer.splitting import ROWS_AT_ONCE
 from modelzoo.common.trainer.starting import checkpoint_path
 from modelzoo.common.trainer.state import CallbackStates, OptimizerState, RandomState, Stateful
 from modelzoo.console import log
@@ -51,6 +52,7 @@ class Checkpointing:
         }
         self.edits = Edits(optimization, callbacks)
         self.newest = run.start.resumed.path if run.start.resumed else None
+        self.rows_at_once: int | None = None  # the pieces that each batch is cut into; None is the whole batch
 
     def _takes(self, key: str) -> bool:
         return self.source is not None and key in self.run.start.states
@@ -178,6 +180,7 @@ class Checkpointing:
                 "class": run.spec.model.class_name,
                 "data": run.inputs.training_fingerprints,
                 "evaluation": evaluation,
+                ROWS_AT_ONCE: self.rows_at_once or 0,
                 "callbacks": callback_names(self.callbacks),
                 "edits": self.edits.state_dict(),
                 **({"lora": self.lora.state_dict()} if self.lora else {}),

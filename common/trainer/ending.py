@@ -27,14 +27,19 @@ def last_step(spec: RunSpec, start: Start, inputs: Callable[[], Inputs]) -> int:
     config, ends = spec.config, [spec.config.max_steps]
     if config.num_epochs:
         training = inputs().training
-        assert training and spec.recipe
+        assert training
         batches = config.steps_per_epoch or length_of(training.loader)
         if batches is None:
             raise InputError("num_epochs needs a loader with a length. Set steps_per_epoch, or use max_steps.")
-        ends.append(max(1, config.num_epochs * (batches // spec.recipe.config.grad_accum_steps)))
+        ends.append(steps_in_epochs(spec, batches))
     if config.num_steps:
         ends.append(_end_of_cut_run(spec, start, inputs) or start.step + config.num_steps)
     return min(filter(None, ends))
+
+
+def steps_in_epochs(spec: RunSpec, batches_per_epoch: int) -> int:
+    assert spec.config.num_epochs and spec.recipe
+    return max(1, spec.config.num_epochs * (batches_per_epoch // spec.recipe.config.grad_accum_steps))
 
 
 def _end_of_cut_run(spec: RunSpec, start: Start, inputs: Callable[[], Inputs]) -> int | None:

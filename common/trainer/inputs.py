@@ -22,6 +22,14 @@ class Input:
     loader: Iterable[Any]
     offer: DataOffer
 
+    @property
+    def has_data(self) -> bool:
+        return not isinstance(self.loader, _Example)
+
+
+class _Example(list[Any]):
+    """Stands for missing data while compiling: one batch, of the right shapes."""
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -76,4 +84,4 @@ def _loader(section: DataSection, compiles_only: bool) -> Iterable[Any] | None:
             example = section.config.example_batch(section.params)
         if example is None:
             raise
-        return [example]
+        return _Example([example])

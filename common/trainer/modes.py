@@ -10,12 +10,13 @@ from pathlib import Path
 
 import torch
 
+from modelzoo.common import plan_request
 from modelzoo.common.mdl_file import checkpoints_in
 from modelzoo.common.params import yaml_file
 from modelzoo.common.params.system_file import read_system
 from modelzoo.common.trainer.batches import nestable_batches
 from modelzoo.common.trainer.callbacks import Callback
-from modelzoo.common.trainer.compiling import compile_only, compile_workloads
+from modelzoo.common.trainer.compiling import compile_only, compile_workloads, plan_only
 from modelzoo.common.trainer.ending import finished_results, last_step
 from modelzoo.common.trainer.evaluation import Evaluator
 from modelzoo.common.trainer.input_rate import analyze_input
@@ -27,11 +28,11 @@ from modelzoo.common.trainer.results import Results
 from modelzoo.common.trainer.run import Run, build_run
 from modelzoo.common.trainer.run_spec import RunSpec
 from modelzoo.common.trainer.signals import requests_so_far, stop_if_asked
+from modelzoo.common.trainer.splitting import explain_split
 from modelzoo.common.trainer.starting import Start, all_starts, evaluation_start, training_start
 from modelzoo.common.trainer.stream import dead_worker
 from modelzoo.console import log
 from modelzoo.device import Device, DeviceOptions, EmulatorOptions, open_device, optimizer_slots, publish_numerics
-from modelzoo.device.torch_internals import BatchNormBase
 from modelzoo.errors import InputError, ModelZooError
 from modelzoo.files import locked, write_text
 
@@ -41,6 +42,8 @@ def execute(spec: RunSpec, callbacks: Sequence[Callback]) -> Results:
         if not spec.needs_weights:
             seed = spec.config.seed or 0
             run = build_run(spec, device, Start(), seed, partial(open_inputs, spec, seed))
+            if request := plan_request.requested.get():
+                return plan_only(run, request)
             return compile_only(run) if spec.compiles_only else analyze_input(run)
 
         stop_if_asked(device.ranks)
@@ -64,13 +67,11 @@ def _train(
         _announce(run)
         evaluator = Evaluator(run, reporter)
         trainer = Trainer(run, run.load_weights(start), reporter, evaluator, callbacks, last)
-        limits = compile_workloads(run, [trainer.workload(), *evaluator.workloads()]).limits
-        trainer.micro_batch_size, *evaluator.micro_batch_sizes = limits
-        is_split = trainer.micro_batch_size or device.ranks.size > 1
-        if is_split and any(isinstance(module, BatchNormBase) for module in run.model.modules()):
-            log.warning(
-                "The batch is split, so BatchNorm sees each part alone and the result differs from a whole batch's."
-            )
+        training = trainer.workload()
+        compiled = compile_workloads(run, [training, *evaluator.workloads()])
+        trainer.micro_batch_size, *evaluator.micro_batch_sizes = compiled.limits
+        trainer.checkpointing.rows_at_once = trainer.micro_batch_size
+        explain_split(run, training, compiled)
         stop_if_asked(device.ranks)
         _write_params(run)
         trainer.fit()

@@ -44,7 +44,7 @@ class DataSection:
     data: DataSpec
     params: Params  # the view that the function gets
     config: Section | None
-    micro_batch_size: int | Literal["auto", "disable"]
+    micro_batch_size: int | Literal["auto", "explore", "disable"]
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ def _data_section(model: ModelSpec, params: Params, mode: Mode, name: str, keys:
     batching = Batching.check(_keys_of(Batching, keys), (name,), params.problems)
     size = batching.micro_batch_size if batching else "auto"
     config = data.config.resolve(view, name) if data.config else None
-    return DataSection(name, data, view, config, "auto" if size == "explore" else size or "disable")
+    return DataSection(name, data, view, config, size or "disable")
 
 
 def _folders(sections: Sequence[DataSection], names: Sequence[str]) -> list[Path]:

@@ -2,10 +2,8 @@
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from modelzoo import compat
-from modelzoo.cli import run
+from modelzoo.cli.targets import TARGET_HELP, run_with_request
 from modelzoo.common import input_analysis
 from modelzoo.common.arguments import Parser, whole_number
 from modelzoo.errors import InputError
@@ -24,9 +22,7 @@ def worker_counts(text: str) -> list[int]:
 def main(argv: Sequence[str]) -> None:
     about = "Time the training input at several worker counts, against the device's estimated rate."
     parser = Parser("modelzoo analyze-input", description=about, epilog=EXAMPLES)
-    parser.add_argument(
-        "target", metavar="TARGET", help="a model's name, its folder, or a PyTorch or TensorFlow script"
-    )
+    parser.add_argument("target", metavar="TARGET", help=TARGET_HELP)
     parser.add_argument(
         "--workers", type=worker_counts, metavar="N,N", help="by default 0, 1, 2, 4 ... up to the cores"
     )
@@ -43,16 +39,5 @@ def main(argv: Sequence[str]) -> None:
         raise InputError(
             "--seconds must be above 0 and up to 3600, --workers from 0 to 1024, and --cpus_per_node above 0."
         )
-    path = Path(args.target)
-    script = path if path.suffix == ".py" else path / "run.py"
-    # The rest of the script expects a trained model, so it must not run.
     request = input_analysis.Request(args.workers, args.seconds, args.cpus_per_node, when_done=lambda: sys.exit(0))
-    token = input_analysis.requested.set(request)
-    try:
-        if script.is_file() or path.suffix == ".py":
-            compat.run_script(str(script), passed)
-        else:
-            run.main([args.target, *passed])
-    finally:
-        input_analysis.requested.reset(token)
-    raise InputError(f"{args.target} ended without training or compiling, so there was nothing to measure.")
+    run_with_request(args.target, passed, input_analysis.requested, request)

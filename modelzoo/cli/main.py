@@ -9,6 +9,7 @@ from modelzoo.errors import InputError, suggest
 
 COMMANDS = {
     "run": ("modelzoo.cli.run", "train, evaluate or compile a reference model"),
+    "plan": ("modelzoo.cli.plan", "estimate a job's hours on several systems and batch sizes"),
     "preprocess": ("modelzoo.data_preprocessing.command", "turn raw files into shards, or train a tokenizer"),
     "new": ("modelzoo.cli.new", "start a model of your own from one of ours"),
     "inspect": ("modelzoo.cli.inspection", "describe and check a checkpoint or a folder of shards"),

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from modelzoo.device.emulator.compiler.cache import PlanCache
+from modelzoo.device.emulator.compiler.host_split import EarlierRows
 from modelzoo.device.emulator.compiler.report import Report
-from modelzoo.device.emulator.program import MicroBatchSize
+from modelzoo.device.emulator.program import MicroBatchSize, Program
 from modelzoo.device.host import Inputs, Step
 from modelzoo.device.options import EMULATOR_OPTIONS
 from modelzoo.device.ranks import Ranks
@@ -35,6 +36,7 @@ class Workload:
     micro_batch_size: MicroBatchSize = "auto"
     short_batch: int | None = None  # the rows of a smaller last batch
     batch_size: int | None = None  # the rows of the example; by default the length of its first tensor
+    earlier_rows: EarlierRows | None = None  # what the run took at once before it was resumed
 
     @property
     def asked_limit(self) -> int | None:
@@ -46,6 +48,7 @@ class Compiled(NamedTuple):
 
     limits: list[int | None]  # for each workload, the most rows to give it at once; None is no limit
     report: Report | None  # None from a device that runs eagerly
+    programs: Sequence[Program] = ()  # for planning again, on other systems and batches
 
 
 @contextmanager

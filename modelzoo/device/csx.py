@@ -16,6 +16,7 @@ from modelzoo.device.base import Compiled, Device, Workload, in_eval_mode
 from modelzoo.device.emulator import contract
 from modelzoo.device.emulator.compiler.cache import PlanCache
 from modelzoo.device.emulator.compiler.compiling import compile
+from modelzoo.device.emulator.compiler.host_split import HostMemory, host_split
 from modelzoo.device.emulator.compiler.systems import SYSTEMS
 from modelzoo.device.emulator.compiler.target import Target
 from modelzoo.device.emulator.graph import Graph
@@ -39,6 +40,7 @@ from modelzoo.device.transforms import TransformChain
 from modelzoo.device.updater import Updater
 from modelzoo.device.weights import StoredWeights
 from modelzoo.errors import InputError, RunError
+from modelzoo.memory import memory_for_tensors
 
 MAX_PROGRAMS = 48  # that are kept at once; a server takes 64
 
@@ -84,10 +86,11 @@ class Emulator(Device):
                 from modelzoo.device.emulator.remote.client import RemoteEngine, connect
 
                 connection = connect(own.cs_ip, own.system)
-                system = connection.system
+                system, self._memory = connection.system, connection.memory
                 pipelined = own.execution_strategy == "pipeline"
                 self.engine = RemoteEngine(connection, self.mixed_dtype, own.precision_opt_level, pipelined, self.store)
             else:
+                self._memory = HostMemory(memory_for_tensors(), holds_weights=not self.store.on_disk)
                 self.engine = LocalEngine(self.mixed_dtype, own.precision_opt_level, self.store)
             cleanup.enter_context(closing(self.engine))
             self._cleanup = cleanup.pop_all()
@@ -129,14 +132,21 @@ class Emulator(Device):
         forms, programs = zip(*map(self._capture_workload, workloads), strict=True)
         report = compile(programs, self.target, title=self._title, validate_only=validate_only, cache=cache)
         self._planned |= {_weight_demand(program.graph) for program in programs}
-        planned = [plan.micro_batch_size for plan in report.plans] or [None] * len(workloads)
-        limits = [size or workload.asked_limit for size, workload in zip(planned, workloads, strict=True)]
+        will_run = report.ok and not any(weight.is_meta for weight in self.model.parameters())
+        limits = [
+            self._limit(workload, program) if will_run else workload.asked_limit
+            for workload, program in zip(workloads, programs, strict=True)
+        ]
         for workload, form, program, limit in zip(workloads, forms, programs, limits, strict=True):
             rows = program.batch.size
             sizes = contract.training_sizes(rows, workload.short_batch, limit) if workload.training else None
             contracts = self._contracts.setdefault((workload.step, workload.training), [])
             contracts.append(contract.Contract(form, rows, sizes))
-        return Compiled(limits, report)
+        return Compiled(limits, report, programs)
+
+    def _limit(self, workload: Workload, program: Program) -> int | None:
+        rows = host_split(program, self.target, self._memory, workload.earlier_rows)
+        return rows if rows < program.batch.size else workload.asked_limit
 
     def _capture_workload(self, workload: Workload) -> tuple[contract.Form, Program]:
         with ExitStack() as stack:

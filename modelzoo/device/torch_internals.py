@@ -6,7 +6,7 @@ release fails in one place. This module imports nothing that `import torch` has 
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -63,7 +63,12 @@ __all__ = [
     "tree_unflatten",
 ]
 
-META_KERNEL_IMPORTS = ("torch._dynamo",)  # the first op on the meta device imports these, which takes seconds
+DYNAMO = "torch._dynamo"  # the first op on the meta device or on a fake tensor imports it, which takes seconds
+DYNAMO_SETTINGS = {  # all that fake tensors read of its config, with the defaults
+    "fake_tensor_cache_enabled": True,
+    "fake_tensor_cache_crosscheck_enabled": False,
+    "_custom_ops_profile": None,
+}
 
 Hook = Callable[..., Any]
 
@@ -222,10 +227,50 @@ def cpu_flash_attention_backward(*args: Any, **kwargs: Any) -> tuple[Tensor, Ten
 
 # Capture
 
+_CPU = torch.device("cpu")
+_DEVICE_QUERY = torch.ops.prim.device.default
+
 
 def is_item_op(op: object) -> bool:
     """Whether this is the op behind `Tensor.item`."""
     return op is torch.ops.aten._local_scalar_dense.default
+
+
+def is_device_query(op: object) -> bool:
+    """Whether this is the op by which torch's C++ asks a fake tensor where it is, several times for each real op."""
+    return op is _DEVICE_QUERY
+
+
+def is_plain_fake(tensor: Any) -> bool:
+    """Whether it is a dense fake on the CPU, of which nothing is known but its shape, strides and dtype."""
+    return (
+        type(tensor) is FakeTensor
+        and tensor.constant is None
+        and tensor.fake_device == _CPU
+        and tensor.layout is torch.strided
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def new_fake(
+    mode: FakeTensorMode,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    view_of: Tensor | None = None,
+) -> Tensor:
+    """A fake CPU tensor, made without a trip through the dispatch modes."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        if view_of is not None:
+            meta.set_(view_of.untyped_storage(), offset, shape, strides)
+        return FakeTensor(mode, meta, _CPU)
+
+
+def mark_as_parameter(fake: Tensor) -> None:
+    """Make `isinstance(fake, nn.Parameter)` true, which is all that `nn.Parameter` does to a subclass of `Tensor`."""
+    vars(fake)["_is_param"] = True
 
 
 def is_fake_tensor_error(error: Exception) -> bool:
@@ -250,6 +295,17 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
 def quiet_fake_tensors() -> AbstractContextManager[None]:
     """Fake tensors log each error before they raise it."""
     return _replaced(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True)
+
+
+@contextmanager
+def onednn_disabled() -> Iterator[None]:
+    """`torch.backends.mkldnn.flags` would also set oneDNN's other switches."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
 
 
 def replaced_fake_tolist(tolist: Callable[[Tensor], object]) -> AbstractContextManager[None]:

@@ -46,9 +46,8 @@ def program_of(built: Built, input_fn: Callable[..., Any], model_fn: Callable[..
 
     gradients = [one.results for one in built.backward_passes]
     is_whole = step.stranded.keys().isdisjoint(ops_of([findings.numeric_results(built), gradients]))
-    return ToCompile(
-        Program(graph, mark_batch_axis(graph, rows), found), slots / max(1, graph.parameter_count), is_whole
-    )
+    program = Program(graph, mark_batch_axis(graph, rows), found, is_pytorch=False)
+    return ToCompile(program, slots / max(1, graph.parameter_count), is_whole)
 
 
 def _rows(built: Built) -> int:

@@ -241,7 +241,7 @@ def _on_this_thread(options: Any) -> Any:
 def _raise_failed_checks(step: LoweredStep, outputs: list[Tensor]) -> None:
     for place, (op, message) in step.checks.items():
         if not outputs[place]:
-            _, file, line = source_of(op)
+            file, line = source_of(op).users_line
             raise tf.errors.InvalidArgumentError(None, None, f"assertion failed: {message}{_at(file, line)}")
 
 

@@ -5,22 +5,25 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from modelzoo.common import input_analysis
+from modelzoo.common import input_analysis, plan_request
 from modelzoo.common.params.system_file import read_system
+from modelzoo.common.planning import Subject, plan
 from modelzoo.common.trainer.reporter import Reporter
 from modelzoo.console import log
 from modelzoo.device import PlanCache, Report, publish_report
 from modelzoo.device.emulator.compiler.compiling import compile as compile_programs
+from modelzoo.device.emulator.compiler.estimate import RunLength
 from modelzoo.device.emulator.compiler.systems import System
 from modelzoo.device.emulator.compiler.target import Target
-from modelzoo.errors import InputError, suggest
+from modelzoo.errors import InputError, RunError, suggest
 from modelzoo.estimator import building, input_service, sessions
-from modelzoo.estimator.compiling import program_of
+from modelzoo.estimator.compiling import ToCompile, program_of
 from modelzoo.estimator.config import CSRunConfig
 from modelzoo.estimator.device_session import DeviceSession
 from modelzoo.estimator.framework import tf, v1
@@ -67,6 +70,7 @@ class CerebrasEstimator:
         """Returns `compile/report.json`, or raises `RunError` if the model does not compile."""
         check_mode(mode)
         self._analyze_if_asked(input_fn)
+        self._plan_if_asked(input_fn, steps=None)
         return self._compile(input_fn, mode, validate_only=validate_only).to_dict()
 
     def train(
@@ -85,6 +89,7 @@ class CerebrasEstimator:
         if (steps is not None and max_steps is not None) or min(1 if n is None else n for n in (steps, max_steps)) <= 0:
             raise InputError(f"Give one of steps and max_steps, above 0; got {steps} and {max_steps}.")
         self._analyze_if_asked(input_fn)
+        self._plan_if_asked(input_fn, steps or max_steps)
         if not self.config.is_chief:
             input_service.serve_input(self.config)
             return self
@@ -253,10 +258,18 @@ class CerebrasEstimator:
     def _compile(
         self, input_fn: InputFn, mode: str, validate_only: bool = False, brief: bool = False, hooks: bool = False
     ) -> Report:
+        _, report = self._program_and_report(input_fn, mode, validate_only, hooks)
+        publish_report(report, Path(self.model_dir), brief=brief)
+        return report
+
+    def _program_and_report(
+        self, input_fn: InputFn, mode: str, validate_only: bool, hooks: bool = False
+    ) -> tuple[ToCompile, Report]:
         config = self.config
         with building.new_graph(config.tf_random_seed):
             built = self._build(input_fn, mode, for_device=True)
-            program, slots, is_whole = program_of(built, input_fn, self.model_fn, hooks)
+            step = program_of(built, input_fn, self.model_fn, hooks)
+        program, slots, is_whole = step
         target = Target(self._system(), self._mixed_dtype, config.execution_strategy, 1, config.multireplica, slots)
         report = compile_programs(
             [program],
@@ -265,8 +278,19 @@ class CerebrasEstimator:
             validate_only=validate_only or not is_whole,
             cache=PlanCache(self.compile_dir),
         )
-        publish_report(report, Path(self.model_dir), brief=brief)
-        return report
+        return step, report
+
+    def _plan_if_asked(self, input_fn: InputFn, steps: int | None) -> None:
+        if (request := plan_request.requested.get()) is None:
+            return
+        step, report = self._program_and_report(input_fn, ModeKeys.TRAIN, validate_only=True)
+        folder = Path(request.model_dir or self.model_dir).expanduser()
+        if not step.is_whole:
+            publish_report(report, folder)
+            raise RunError("A part of this model would run in TensorFlow, so a plan of the rest would mislead.")
+        report = replace(report, length=RunLength(steps, checkpoint_steps=self.config.save_checkpoints_steps))
+        plan(request, Subject(step.program, report, self.config.system_name or report.target.system.name), folder)
+        request.when_done()
 
     def _analyze_if_asked(self, input_fn: InputFn) -> None:
         if request := input_analysis.requested.get():

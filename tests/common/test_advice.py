@@ -209,7 +209,7 @@ def test_each_way_to_fit_a_batch_that_is_too_large():
         params = tiny("gpt2", f"train_input.micro_batch_size={micro_batch_size}", "runconfig.mode=train")
         return train("gpt2", params, 1, "CSX", system="small.yaml", compile_only=True, **flags).report["ok"]
 
-    Path("small.yaml").write_text("fabric_width: 10\nfabric_height: 10\ncore_memory_bytes: 40000\n")
+    Path("small.yaml").write_text("fabric_width: 10\nfabric_height: 10\ncore_memory_bytes: 20000\n")
     with pytest.raises(RunError) as caught:
         compiles("disable")
     rows, systems = re.search(r"to auto, or to (\d+) or less; or use --num_csx (\d+)", str(caught.value)).groups()

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from modelzoo.common.params import load_params
 from modelzoo.common.run_utils import run
 from modelzoo.device.emulator.compiler import placement
-from modelzoo.device.emulator.compiler.checks import check
+from modelzoo.device.emulator.compiler.checks import check, check_refusals
 from modelzoo.device.emulator.compiler.costs import flops
 from modelzoo.device.emulator.compiler.planner import make_plan
 from modelzoo.device.emulator.compiler.systems import SYSTEMS
@@ -63,7 +63,7 @@ class Faulty(nn.Module):
         x = x * x.mean().item()  # host-read
         x = x / float(x.sum())  # host-read
         if x.any():  # host-read
-            x = x.sort().values  # unsupported-op
+            x = x.cummax(0).values  # unsupported-op
         else:
             x = torch.special.i0e(x)  # unsupported-op
         print(x)  # print-tensor
@@ -78,10 +78,11 @@ class Faulty(nn.Module):
 
 def test_every_fault_is_found_at_its_line_in_one_run():
     findings, message = refused(Faulty, execution_strategy="pipeline")
+    findings = [finding for finding in findings if finding["code"] != "refused-pattern"]
     marks = [re.search(r"  # ([a-z]+-[a-z]+)$", line) for line in Path(__file__).read_text().splitlines()]
     assert {(f["line"], f["code"]) for f in findings} == {(n, mark[1]) for n, mark in enumerate(marks, 1) if mark}
     assert all(f["file"] == __file__ and f["fix"] and f["source"].endswith(f["code"]) for f in findings)
-    assert "backward pass of this line needs unfold_backward" in message and "| x = x.sort().values" in message
+    assert "backward pass of this line needs unfold_backward" in message and "| x = x.cummax(0).values" in message
     assert {f["code"] for f in findings if f["severity"] == "warning"} == {"no-gradient", "exact-gelu"}
 
 
@@ -137,7 +138,8 @@ def test_everything_in_the_guides_list_has_a_kernel():
             return sum(losses) + F.binary_cross_entropy_with_logits(x, torch.ones_like(x)) + x.flatten().sum()
 
     captured = capture(Listed(), lambda model, ids: model(ids), (torch.arange(3),), True)
-    assert captured.findings + list(check(captured.graph, pipelined=True)) == []
+    assert {finding.code for finding in captured.findings} == {"refused-pattern"}
+    assert [*check(captured.graph, pipelined=True), *check_refusals(captured.graph)] == []
 
 
 def model_and_batch(name, *overrides):
@@ -181,17 +183,20 @@ def test_flops_and_activations_match_what_torch_measures(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "unet"])
-def test_the_micro_batch_is_the_largest_that_fits(name):
+def test_a_system_that_cannot_offload_holds_all_of_a_micro_batchs_activations(name):
     def plan(rows, system):
         program = captured_step(*model_and_batch(name, f"train_input.batch_size={rows}"))
-        return make_plan(program, Target(system))
+        return make_plan(
+            replace(program, micro_batch_size="explore"), Target(replace(system, offloads_activations=False))
+        )
 
     five, six = (plan(rows, SYSTEMS["cs2"]).memory["needed_bytes"] for rows in (5, 6))
     small = replace(
         SYSTEMS["cs2"], fabric_width=1, fabric_height=1, usable_memory_share=1, core_memory_bytes=(five + six) // 2
     )
     split = plan(23, small)
-    assert split.micro_batch_size == 5 and split.memory["needed_bytes"] == pytest.approx(five, rel=0.02)
+    assert split.micro_batch_size == split.memory["largest_micro_batch"] == 5
+    assert split.memory["needed_bytes"] == pytest.approx(five, rel=0.02)
 
 
 @given(
@@ -242,10 +247,13 @@ def test_a_system_file_and_each_way_not_to_fit():
         report = compiled("gpt2", tiny("gpt2", *overrides), system="mine.yaml")
         return report["ok"], [finding["code"] for finding in report["findings"]], report
 
-    assert on(60_000)[2]["micro_batch_size"] in range(2, 8) and on(60_000)[2]["system"]["name"] == "mine"
-    assert on(60_000, "train_input.micro_batch_size=8")[:2] == (True, ["micro-batch"])
-    assert "micro_batch_size to auto" in on(60_000, "train_input.micro_batch_size=disable")[2]["findings"][0]["fix"]
-    assert on(15_000)[:2] == (True, ["offload"])
+    roomy, tight = on(10**6)[2], on(20_000)[2]
+    assert roomy["micro_batch_size"] is None and roomy["memory"]["offloaded_bytes"] == 0
+    assert tight["micro_batch_size"] in (2, 4) and tight["memory"]["offloaded_bytes"] > 0
+    assert tight["system"]["name"] == "mine" and tight["findings"] == []
+    assert on(20_000, "train_input.micro_batch_size=8")[:2] == (True, ["micro-batch"])
+    (refusal,) = on(20_000, "train_input.micro_batch_size=disable")[2]["findings"]
+    assert "micro_batch_size to auto" in refusal["fix"] and refusal["key"] == "train_input.micro_batch_size"
     assert on(15_000, more="offloads_activations: false")[:2] == on(100)[:2] == (False, ["does-not-fit"])
     assert "weight store" in on(10**6, more="weight_store_bytes: 1e3")[2]["findings"][0]["message"]
     with pytest.raises(InputError, match=r"mine.yaml:4: .*Did you mean 'lanes'"):

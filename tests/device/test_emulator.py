@@ -72,13 +72,6 @@ def test_nothing_of_the_disk_store_stays_in_memory():
     )  # kB, of 2,716: the kernel maps a few pages beside each that is read
 
 
-def test_the_plans_micro_batch_is_what_runs(capsys):
-    Path("small.yaml").write_text("fabric_width: 10\nfabric_height: 10\ncore_memory_bytes: 60000\n")
-    params = tiny("gpt2", exact=True)
-    agree(train("gpt2", params, 5, "CSX", system="small.yaml").losses, train("gpt2", params, 5).losses)
-    assert "in micro-batches of" in capsys.readouterr().out
-
-
 def test_checkpointing_with_dropout_and_rebound_state(address):
     class Stateful(Line):
         def __init__(self, params):

@@ -30,7 +30,7 @@ def program(step=lambda model, x: model(x).sum(), rows=4):
 
 
 def test_compiling_returns_a_report_and_does_nothing_else(capsys, caplog):
-    failed = compile([program(lambda model, x: model(x).sort().values.sum())], CS2)
+    failed = compile([program(lambda model, x: model(x).cummax(0).values.sum())], CS2)
     report = compile([program()], replace(CS2, strategy="pipeline"), title="Linear")
     assert not failed.ok and failed.errors[0].code == "unsupported-op" and failed.to_dict()["estimate"] is None
     assert report.ok and report.parameters == 72 and report.plans[0].estimate["samples_per_sec"] > 0

@@ -198,8 +198,8 @@ def test_a_change_that_does_not_compile_says_where(device_for):
     stepper = started(device_for("CSX"))
     take_step(stepper)
     with stepper.host_access():
-        stepper.device.model.activation = lambda x: x.sort().values
-    with pytest.raises(RunError, match=r"(?s)does not compile.*sort has no kernel.*test_stepper.py"):
+        stepper.device.model.activation = lambda x: x.cummax(0).values
+    with pytest.raises(RunError, match=r"(?s)does not compile.*cummax has no kernel.*test_stepper.py"):
         take_step(stepper)
 
 

@@ -1,6 +1,6 @@
 """Each private name of torch that we use still does what we use it for. A new torch should fail here first."""
 
-import importlib.util
+import importlib
 import logging
 
 import pytest
@@ -41,8 +41,33 @@ def test_argument_names():
     assert internals.argument_names(torch.ops.aten.ones.default) == ["size", "dtype", "layout", "device", "pin_memory"]
 
 
-def test_meta_kernel_imports():
-    assert all(map(importlib.util.find_spec, internals.META_KERNEL_IMPORTS))
+def test_dynamos_settings():
+    config = importlib.import_module(f"{internals.DYNAMO}.config")
+    assert {name: getattr(config, name) for name in internals.DYNAMO_SETTINGS} == internals.DYNAMO_SETTINGS
+
+
+def test_new_fakes():
+    mode = internals.FakeTensorMode()
+    whole = internals.new_fake(mode, (2, 3), (3, 1), 0, torch.float32)
+    row = internals.new_fake(mode, (3,), (1,), 3, torch.float32, view_of=whole)
+    with mode:
+        theirs = whole[1]
+        assert (row.shape, row.stride(), row.storage_offset(), row.device) == (theirs.shape, (1,), 3, theirs.device)
+        assert internals.storage_id(row) == internals.storage_id(theirs) == internals.storage_id(whole)
+        assert internals.is_plain_fake(row) and not internals.is_plain_fake(torch.tensor(1.0))
+        with Spy() as spy:
+            torch.ops.prim.device(row)
+        assert internals.is_device_query(spy.ops[0])
+    assert not isinstance(row, nn.Parameter)
+    internals.mark_as_parameter(row)
+    assert isinstance(row, nn.Parameter)
+
+
+def test_onednn_disabled():
+    before = torch.backends.mkldnn.enabled
+    with internals.onednn_disabled():
+        assert not torch.backends.mkldnn.enabled
+    assert torch.backends.mkldnn.enabled == before
 
 
 def test_fans():

@@ -184,6 +184,14 @@ def test_the_analyzer_flags_a_slow_dataset_and_passes_a_fast_one():
     assert not json.loads(Path("model_dir/input_analysis.json").read_text())["starves"]
 
 
+def test_plan_takes_an_estimators_script():
+    with pytest.raises(SystemExit, match="0"):
+        main(["plan", str(TEMPLATE), "--samples", "1M", "--batch_size", "64,256", "--model_dir", "plan"])
+    small, large = json.loads(Path("plan/plan.json").read_text())
+    assert (small["steps"], large["steps"]) == (15_625, 3907) and large["best"] and large["hours"] < small["hours"] / 2
+    assert not Path("model_dir/checkpoint").exists()
+
+
 def slurm(nodes, per_node, tasks, rank):
     names = {"STEP_NODELIST": nodes, "STEP_TASKS_PER_NODE": per_node, "STEP_NUM_TASKS": tasks, "PROCID": rank}
     return {f"SLURM_{name}": str(value) for name, value in names.items()}

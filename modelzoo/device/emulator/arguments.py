@@ -1,11 +1,13 @@
 """Op arguments between torch objects and the graph's plain data."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from modelzoo.device.torch_internals import tree_map_only
 
 _NAMED = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 
@@ -16,6 +18,22 @@ class NotPlainData(TypeError):
 
 def torch_name(constant: Any) -> str:
     return str(constant).removeprefix("torch.")
+
+
+def with_tensors(
+    change: Callable[[Tensor], Tensor], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """A call's arguments with each tensor changed. Plain lists and tuples, the usual case, skip the slower pytrees."""
+
+    def changed(argument: Any) -> Any:
+        kind = type(argument)
+        if kind is list or kind is tuple:
+            return kind([changed(item) for item in argument])
+        if isinstance(argument, Tensor):
+            return change(argument)
+        return tree_map_only(Tensor, change, argument) if isinstance(argument, list | tuple | dict) else argument
+
+    return changed(args), {name: changed(argument) for name, argument in kwargs.items()}
 
 
 def encode(argument: Any, value_of: Callable[[Tensor], int]) -> Any:

@@ -69,7 +69,11 @@ def short_batch_finding(rows: int, whole: int) -> Finding:
         f"An epoch ends with a batch of {rows} rows, not {whole}. Here it gets a second graph; a real device stops."
     )
     return Finding(
-        "short-batch", "warning", message, "Give the training loader drop_last=True (train_input.drop_last)."
+        "short-batch",
+        "warning",
+        message,
+        "Give the training loader drop_last=True (train_input.drop_last).",
+        clues=("drop_last=*",),
     )
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,11 +32,18 @@ class Value(NamedTuple):
 
 
 class Source(NamedTuple):
-    """The module and the line of the user's code that an op came from."""
+    """The module and the line of model code that an op came from."""
 
     module: str = ""
     file: str = ""
     line: int = 0
+    # Where that code is an installed library's, such as transformers': the user's own line that led to it.
+    caller_file: str = ""
+    caller_line: int = 0
+
+    @property
+    def users_line(self) -> tuple[str, int]:
+        return (self.caller_file, self.caller_line) if self.caller_file else (self.file, self.line)
 
 
 class Node(NamedTuple):
@@ -57,7 +63,7 @@ class Node(NamedTuple):
 
     @property
     def inputs(self) -> list[int]:
-        return list(references([self.args, list(self.kwargs.values())]))
+        return references([*self.args, *self.kwargs.values()])
 
     @property
     def results(self) -> list[int]:
@@ -68,12 +74,15 @@ class Node(NamedTuple):
         return self.inputs + self.results
 
 
-def references(argument: Any) -> Iterator[int]:
-    if isinstance(argument, list):
-        for item in argument:
-            yield from references(item)
-    elif isinstance(argument, dict) and "value" in argument:
-        yield argument["value"]
+def references(arguments: list[Any]) -> list[int]:
+    """The values that some arguments name, at any depth."""
+    found = []
+    for argument in arguments:
+        if type(argument) is list:
+            found += references(argument)
+        elif type(argument) is dict and "value" in argument:
+            found.append(argument["value"])
+    return found
 
 
 @dataclass

@@ -8,7 +8,7 @@ from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.graph import Graph
 from modelzoo.device.emulator.ops import kind_of
 
-MicroBatchSize = int | Literal["auto", "disable"]
+MicroBatchSize = int | Literal["auto", "explore", "disable"]
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,11 @@ class Program:
     findings: Sequence[Finding] = ()
     other_arms: Graph | None = None  # where the step branches on a tensor: the graph of the other guess
     micro_batch_size: MicroBatchSize = "auto"
+    is_pytorch: bool = True  # the evidence from real hardware is about PyTorch's ops, not about what others lower to
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [self.graph, self.other_arms] if self.other_arms else [self.graph]
 
     @property
     def training(self) -> bool:
@@ -62,14 +67,16 @@ def mark_batch_axis(graph: Graph, size: int | None = None) -> BatchAxis:
     for index in graph.inputs:
         mark(index)
     for node in graph.nodes:
-        read = {values[index].storage for index in node.inputs}
-        made = {values[index].storage for index in node.results}
+        inputs, results = node.inputs, node.results
+        read = {values[index].storage for index in inputs}
+        made = {values[index].storage for index in results}
         if not from_batch.isdisjoint(read):
             from_batch |= made
         elif not from_weights.isdisjoint(read) and not any(has_axis.get(storage) for storage in read):
-            from_weights |= made if _keeps_size(graph, node.inputs, node.results) else set()
-        for index in node.touched:
-            mark(index)
+            from_weights |= made if _keeps_size(graph, inputs, results) else set()
+        for index in inputs + results:
+            if values[index].storage not in has_axis:
+                mark(index)
     return BatchAxis(size, frozenset(storage for storage, batched in has_axis.items() if batched))
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from contextlib import suppress
-from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
@@ -31,7 +30,7 @@ class PlanCache:
         return None
 
     def put(self, program: Program, target: Target, plan: Plan) -> None:
-        text = json.dumps(asdict(plan))
+        text = json.dumps(vars(plan) | {"findings": [vars(finding) for finding in plan.findings]})
         with suppress(OSError):  # a cache that cannot be written costs only time
             self.folder.mkdir(parents=True, exist_ok=True)
             write_text(self._path(program, target), f"{_sha256(text)}\n{text}")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.graph import Graph, Node
 from modelzoo.device.emulator.ops import kind_of
+from modelzoo.device.emulator.refusals import refusal_of
 
 EMBEDDING_LIMIT = 65_536
 
@@ -27,7 +28,15 @@ def check(graph: Graph, pipelined: bool) -> Iterator[Finding]:
         elif node.name.removesuffix("_") == "gelu" and node.kwargs.get("approximate") != "tanh":
             message = "Exact GELU may lose precision on the device."
             fix = 'Use approximate="tanh", which a params file calls gelu_new.'
-            yield Finding.at(node.source, "exact-gelu", message, fix, "warning")
+            yield Finding.at(node.source, "exact-gelu", message, fix, "warning", clues=("*=gelu", "*=geglu"))
+
+
+def check_refusals(graph: Graph) -> Iterator[Finding]:
+    """These are only warnings: the emulator runs the ops, and a later release of the real compiler may."""
+    for node in graph.nodes:
+        if refusal := refusal_of(node):
+            message = f"{node.name.removesuffix('_')} runs here, but did not compile on a real CS-3: {refusal.how}."
+            yield Finding.at(node.source, "refused-op", message, refusal.rewrite, "warning", clues=refusal.clues)
 
 
 def _unsupported(node: Node) -> Finding:
@@ -38,15 +47,17 @@ def _unsupported(node: Node) -> Finding:
     else:
         message = f"{name} has no kernel on the device."
         fix = "Write it with other ops (docs/ops.md lists them), or move it to the data loader or the host."
-    return Finding.at(node.source, "unsupported-op", message, fix)
+    return Finding.at(node.source, "unsupported-op", message, fix, clues=(f"*={name}",))
 
 
 def _embedding(node: Node, rows: int, pipelined: bool) -> Iterator[Finding]:
     if rows < EMBEDDING_LIMIT:
         return
     message = f"The embedding has {rows:,} rows, and a pipelined one must have fewer than {EMBEDDING_LIMIT:,}."
+    clues = (f"*vocab*={rows}", f"*position*={rows}", f"*={rows}")
     if pipelined:
         fix = "Use --execution_strategy weight_streaming, or a smaller vocabulary."
-        yield Finding.at(node.source, "embedding-size", message, fix)
+        yield Finding.at(node.source, "embedding-size", message, fix, clues=clues)
     else:
-        yield Finding.at(node.source, "embedding-size", message, "Nothing, while the weights are streamed.", "note")
+        fix = "Nothing, while the weights are streamed."
+        yield Finding.at(node.source, "embedding-size", message, fix, "note", clues=clues)

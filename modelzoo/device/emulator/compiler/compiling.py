@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from modelzoo.device.emulator.compiler.cache import PlanCache
-from modelzoo.device.emulator.compiler.checks import check
+from modelzoo.device.emulator.compiler.checks import check, check_refusals
 from modelzoo.device.emulator.compiler.plan import Plan
 from modelzoo.device.emulator.compiler.planner import make_plan
 from modelzoo.device.emulator.compiler.report import Report
 from modelzoo.device.emulator.compiler.target import Target
+from modelzoo.device.emulator.compiler.used_ops import used_ops
 from modelzoo.device.emulator.findings import Finding, merged
 from modelzoo.device.emulator.program import Program
 
@@ -29,10 +30,10 @@ def compile(
     """
     findings = [finding for program in programs for finding in program.findings]
     for program in programs:
-        if program.other_arms:
-            findings += check(program.other_arms, target.pipelined)
-        findings += check(program.graph, target.pipelined)
-        findings += _check_target(program, target)
+        for graph in program.graphs:
+            findings += check(graph, target.pipelined)
+            findings += check_refusals(graph) if program.is_pytorch else ()
+        findings += check_target(target, program.batch.size, program.training)
 
     plans: list[Plan] = []
     all_cached = True
@@ -59,17 +60,20 @@ def compile(
         batch_size=first.batch.size,
         findings=tuple(merged(findings)),
         plans=tuple(plans),
+        used_ops=used_ops(programs),
         cached=bool(plans) and all_cached,
     )
 
 
-def _check_target(program: Program, target: Target) -> Iterator[Finding]:
+def check_target(target: Target, batch_size: int, training: bool) -> Iterator[Finding]:
     if target.pipelined and target.num_csx > 1:
         fix = "Leave out num_csx, or stream the weights."
-        yield Finding("strategy", "error", "A pipeline runs on one system.", fix)
-    elif program.training and program.batch.size < target.num_csx:
-        message = f"A batch of {program.batch.size} cannot be shared by {target.num_csx} systems."
-        yield Finding("strategy", "error", message, "Raise batch_size, or lower num_csx.")
+        yield Finding("strategy", "error", "A pipeline runs on one system.", fix, key="runconfig.num_csx")
+    elif training and batch_size < target.num_csx:
+        message = f"A batch of {batch_size} cannot be shared by {target.num_csx} systems."
+        yield Finding("strategy", "error", message, "Raise batch_size, or lower num_csx.", key="train_input.batch_size")
     if target.multireplica and not target.pipelined:
         fix = "Add --execution_strategy pipeline, or use --num_csx."
-        yield Finding("strategy", "warning", "multireplica has no effect on streamed weights.", fix)
+        yield Finding(
+            "strategy", "warning", "multireplica has no effect on streamed weights.", fix, key="runconfig.multireplica"
+        )

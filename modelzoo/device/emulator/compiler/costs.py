@@ -23,6 +23,8 @@ def flops(graph: Graph, node: Node) -> int:
             return 2 * graph.values[node.results[0]].size * shape(0)[-1]
         case "addmm" | "baddbmm" | "addmv":
             return 2 * graph.values[node.results[0]].size * shape(1)[-1]
+        case "addbmm":
+            return 2 * math.prod(shape(1)) * shape(2)[-1]
         case "linear_cross_entropy_step":  # the logits, their input's gradient, and that of the trained columns
             rows, width = shape(0)
             return 2 * rows * (2 * shape(1)[0] * width + graph.values[node.results[2]].size)
@@ -41,6 +43,17 @@ def flops(graph: Graph, node: Node) -> int:
             positions = shape(1) if node.args[7] else shape(0)
             return 2 * math.prod(positions) * math.prod(shape(2)[1:]) * sum(node.args[10][:2])
     return 0
+
+
+def softmax_scores(graph: Graph, node: Node) -> int:
+    """The numbers that pass through the node's softmax: in attention, one for each pair of a query and a key."""
+    if node.name in ("_softmax", "_safe_softmax"):
+        return graph.values[node.results[0]].size
+    if node.name not in ("attention_forward", "causal_attention_forward"):
+        return 0
+    queries, keys = (graph.values[value].shape for value in node.inputs[:2])
+    visible = _visible_keys(keys[2], *node.args[4:6]) if node.name == "causal_attention_forward" else keys[2]
+    return math.prod(queries[:3]) * visible
 
 
 def _visible_keys(keys: int, window: int | None, sinks: int) -> int:

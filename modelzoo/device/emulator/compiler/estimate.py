@@ -1,17 +1,9 @@
-"""From a plan's arithmetic and traffic to a rate. `benchmarks/fit_estimate.py` fits the constants to published runs."""
+"""The estimate as the report gives it: a rate with its range, and the hours that a job takes at that rate."""
 
 from typing import Any, NamedTuple
 
-
-class Constants(NamedTuple):
-    """The figures of the rate estimate that are fitted to published runs."""
-
-    efficiency: float = 0.196  # the share of the cores' peak that kernels sustain
-    streaming_step_seconds: float = 0.0215  # a step's fixed cost, which is all that a tiny model pays
-    pipeline_step_seconds: float = 0.00175
-
-
-FITTED = Constants()
+from modelzoo.device.emulator.compiler.systems import System
+from modelzoo.device.emulator.compiler.uncertainty import Uncertainty
 
 
 class Demand(NamedTuple):
@@ -22,27 +14,57 @@ class Demand(NamedTuple):
     pipelined: bool
 
 
-def step_parts(demand: Demand, constants: Constants = FITTED) -> dict[str, float]:
-    fixed = constants.pipeline_step_seconds if demand.pipelined else constants.streaming_step_seconds
-    return {"compute": demand.compute / constants.efficiency, "link": demand.link, "fixed cost of a step": fixed}
+class StepSeconds(NamedTuple):
+    """A step's time, by what it is spent on."""
+
+    compute: float
+    link: float
+    fixed: float
 
 
-def estimate(demand: Demand, batch: int, slowest: str) -> dict[str, Any]:
-    parts = step_parts(demand)
-    rate, spread = batch / sum(parts.values()), 4 if demand.pipelined else 2
-    limit = max(parts, key=parts.__getitem__)
-    if demand.pipelined:
-        basis = "There is too little public data to validate the pipeline estimate."
-    else:
-        basis = "Fitted to published runs of three transformers; other kinds of model are not validated."
+def estimate(
+    seconds: StepSeconds, demand: Demand, batch_size: int, tokens: int | None, bottleneck: str, uncertainty: Uncertainty
+) -> dict[str, Any]:
+    rate = batch_size / sum(seconds)
     return {
         "samples_per_sec": rate,
-        "low": rate / spread,
-        "high": rate * spread,
-        "bottleneck": {"compute": f"compute, most of all in {slowest}", "link": "the link to the wafer"}.get(
-            limit, f"the {limit}"
-        ),
-        "step_seconds": parts,
+        "low": rate / uncertainty.factor,
+        "high": rate * uncertainty.factor,
+        **({"tokens_per_sec": rate * tokens, "tokens_per_sample": tokens} if tokens else {}),
+        "bottleneck": bottleneck,
+        "step_seconds": {"compute": seconds.compute, "link": seconds.link, "fixed cost of a step": seconds.fixed},
         "demand": demand._asdict(),
-        "basis": basis,
+        "basis": uncertainty.basis,
+    }
+
+
+class RunLength(NamedTuple):
+    """How long a job trains, and how often it saves."""
+
+    steps: int | None = None  # None where the job does not say
+    batches_per_step: int = 1
+    checkpoint_steps: int | None = None
+
+    @property
+    def checkpoints(self) -> int:
+        """One is always written at the end."""
+        return -(-(self.steps or 1) // self.checkpoint_steps) if self.checkpoint_steps else 1
+
+
+UNKNOWN_LENGTH = RunLength()
+
+
+def hours(rates: dict[str, Any], batch_size: int, length: RunLength, parameters: int, system: System) -> dict[str, Any]:
+    """Training and checkpoints, for an `estimate`. Waiting in a queue, compiling and evaluating are not counted."""
+    if length.steps is None:
+        return {"hours": None}
+    samples = length.steps * length.batches_per_step * batch_size
+    saving = length.checkpoints * system.checkpoint_seconds_per_billion * parameters / 1e9
+    return {
+        "hours": (samples / rates["samples_per_sec"] + saving) / 3600,
+        "hours_low": (samples / rates["high"] + saving) / 3600,
+        "hours_high": (samples / rates["low"] + saving) / 3600,
+        "steps": length.steps,
+        "checkpoints": length.checkpoints,
+        "checkpoint_hours": saving / 3600,
     }

@@ -53,7 +53,7 @@ def _grouped(graph: Graph) -> list[Kernel]:
     in_module: dict[str, list[Kernel]] = {}
 
     def new(node: Node, kind: str) -> Kernel:
-        module, file, line = node.source
+        module, file, line = node.source[:3]
         kernel = kernels[module, kind, line] = Kernel(module or "(model)", kind, layer_of(module), file, line)
         in_module.setdefault(module, []).append(kernel)
         return kernel
@@ -62,7 +62,7 @@ def _grouped(graph: Graph) -> list[Kernel]:
         if kind in _LEADING and not node.backward and (node.source.module, kind, node.source.line) not in kernels:
             new(node, kind)
     for position, node, kind in working:
-        module, _, line = node.source
+        module, line = node.source.module, node.source.line
         siblings = in_module.get(module) or [new(node, kind)]
         kernel = kernels.get((module, kind, line)) or min(siblings, key=lambda other: abs(other.line - line))
         kernel.positions.append(position)

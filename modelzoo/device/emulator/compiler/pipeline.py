@@ -3,15 +3,19 @@
 import math
 
 from modelzoo.device.emulator.compiler import placement
-from modelzoo.device.emulator.compiler.estimate import Demand, estimate
+from modelzoo.device.emulator.compiler.estimate import Demand, StepSeconds, estimate
 from modelzoo.device.emulator.compiler.kernels import Kernel
 from modelzoo.device.emulator.compiler.plan import Plan
+from modelzoo.device.emulator.compiler.rate import FITTED
+from modelzoo.device.emulator.compiler.step_profile import StepProfile
 from modelzoo.device.emulator.compiler.target import Target
+from modelzoo.device.emulator.compiler.uncertainty import PIPELINE
 from modelzoo.device.emulator.compiler.units import in_bytes
 from modelzoo.device.emulator.findings import Finding
 
 WORK_PER_CORE = 2048  # assumed: with less of a sample's work than this, a core would only wait for its neighbours
 VENDOR_PARAMETER_LIMIT = 10**9
+STRATEGY_KEY = "runconfig.execution_strategy"
 
 
 def _memory(kernels: list[Kernel], batch_size: int, target: Target, recomputing: bool) -> list[float]:
@@ -31,8 +35,8 @@ def _memory(kernels: list[Kernel], batch_size: int, target: Target, recomputing:
     return needs
 
 
-def plan_pipeline(plan: Plan, kernels: list[Kernel], batch_size: int, target: Target) -> None:
-    system = target.system
+def plan_pipeline(plan: Plan, profile: StepProfile, target: Target, batch_size: int) -> None:
+    system, kernels = target.system, profile.kernels
     for recomputing in (False, True):
         needs = _memory(kernels, batch_size, target, recomputing)
         work = [kernel.work + recomputing * kernel.forward_flops for kernel in kernels]
@@ -53,11 +57,12 @@ def plan_pipeline(plan: Plan, kernels: list[Kernel], batch_size: int, target: Ta
             message += " The kernels' rectangles cannot be packed that tightly."
         fix = "Use --execution_strategy weight_streaming, which keeps the weights off the wafer, or a model "
         fix += f"{max(1.1, math.ceil(10 * sum(least) / system.cores) / 10):.1f} times smaller."
-        plan.findings.append(Finding("does-not-fit", "error", message, fix))
+        plan.findings.append(Finding("does-not-fit", "error", message, fix, key=STRATEGY_KEY))
         return
     if sum(kernel.parameters for kernel in kernels) > VENDOR_PARAMETER_LIMIT:
         message = "This plan fits, but the vendor gives about a billion parameters as the limit of a pipeline."
-        plan.findings.append(Finding("strategy", "warning", message, "Use --execution_strategy weight_streaming."))
+        fix = "Use --execution_strategy weight_streaming."
+        plan.findings.append(Finding("strategy", "warning", message, fix, key=STRATEGY_KEY))
 
     copies = batch_size if target.multireplica else 1
     plan.replicas = placement.replicas(placed, system.fabric_width, system.fabric_height, copies)
@@ -74,4 +79,7 @@ def plan_pipeline(plan: Plan, kernels: list[Kernel], batch_size: int, target: Ta
     plan.memory["cores_used"] = sum(part.cores for part in placed) * len(plan.replicas)
     link = batch_size * plan.memory["sample_bytes"] / system.link_bytes_per_sec
     demand = Demand(math.ceil(batch_size / len(plan.replicas)) * max(seconds), link, pipelined=True)
-    plan.estimate = estimate(demand, batch_size, kernels[seconds.index(max(seconds))].name)
+    step = StepSeconds(demand.compute / FITTED.efficiency, link, FITTED.pipeline_step_seconds)
+    slowest = kernels[seconds.index(max(seconds))].name
+    causes = (f"compute, in the slowest stage, {slowest}", "the link to the wafer", "the fixed cost of a step")
+    plan.estimate = estimate(step, demand, batch_size, profile.traits.tokens, causes[step.index(max(step))], PIPELINE)

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from modelzoo.device.emulator.compiler.costs import memory_blocks
-from modelzoo.device.emulator.compiler.kernels import Kernel, kernels_of
 from modelzoo.device.emulator.compiler.pipeline import plan_pipeline
 from modelzoo.device.emulator.compiler.plan import Plan
+from modelzoo.device.emulator.compiler.step_profile import StepProfile, profile_of
 from modelzoo.device.emulator.compiler.streaming import plan_streaming
 from modelzoo.device.emulator.compiler.target import Target
 from modelzoo.device.emulator.program import Program
@@ -14,11 +13,13 @@ _SUMMED = ("flops", "parameters", "weight_bytes", "optimizer_bytes", "activation
 
 
 def make_plan(program: Program, target: Target) -> Plan:
-    """Group the graph's ops into kernels, count their arithmetic and memory, and fit them to the target's strategy."""
-    graph, rows = program.graph, program.batch.size
-    blocks = memory_blocks(graph, program.batch.storages, bool(target.mixed_dtype))
-    kernels = kernels_of(graph, blocks, rows, target.optimizer_slots) or [Kernel("(model)", "view", "(model)", "", 0)]
-    fed = {graph.values[value].storage for value in graph.inputs}
+    """The plan for the batch that the program was captured on."""
+    return plan_batch(profile_of(program, target), target, program.batch.size)
+
+
+def plan_batch(profile: StepProfile, target: Target, batch_size: int) -> Plan:
+    """Fit a step's kernels to the target's strategy. Its work and activations are taken to grow in step with the batch."""
+    kernels = profile.kernels
     plan = Plan(flops_per_sample=sum(kernel.flops for kernel in kernels))
     plan.kernels = [{key: value for key, value in vars(kernel).items() if key != "positions"} for kernel in kernels]
     layers: dict[str, dict[str, Any]] = {}
@@ -30,12 +31,9 @@ def make_plan(program: Program, target: Target) -> Plan:
         "available_bytes": target.system.memory_bytes,
         "weight_bytes": round(sum(kernel.weight_bytes for kernel in kernels)),
         "optimizer_bytes": round(sum(kernel.optimizer_bytes for kernel in kernels)),
-        "sample_bytes": round(sum(blocks[storage].bytes for storage in fed) / rows),
+        "sample_bytes": round(profile.sample_bytes),
     }
-    if target.pipelined:
-        plan_pipeline(plan, kernels, rows, target)
-    else:
-        plan_streaming(plan, program, blocks, kernels, target)
+    (plan_pipeline if target.pipelined else plan_streaming)(plan, profile, target, batch_size)
     plan.memory["fits"] = not any(finding.code == "does-not-fit" for finding in plan.findings)
     if not plan.memory["fits"]:
         plan.estimate = None

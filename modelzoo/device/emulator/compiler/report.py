@@ -6,8 +6,10 @@ from typing import Any
 
 from modelzoo import __version__
 from modelzoo.device.emulator.compiler import report_text
+from modelzoo.device.emulator.compiler.estimate import UNKNOWN_LENGTH, RunLength, hours
 from modelzoo.device.emulator.compiler.plan import Plan
 from modelzoo.device.emulator.compiler.target import Target
+from modelzoo.device.emulator.compiler.used_ops import UsedOp
 from modelzoo.device.emulator.findings import Finding
 from modelzoo.errors import RunError, count
 
@@ -24,7 +26,9 @@ class Report:
     batch_size: int
     findings: tuple[Finding, ...]  # errors first
     plans: tuple[Plan, ...]  # one for each program; none if they were only validated, or are not static
+    used_ops: tuple[UsedOp, ...] = ()
     cached: bool = False  # whether every plan came from the cache
+    length: RunLength = UNKNOWN_LENGTH  # of the job, which only its params know
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -56,17 +60,28 @@ class Report:
             "execution_strategy": target.strategy,
             "num_csx": target.num_csx,
             "system": asdict(target.system) | {"assumed": list(target.system.assumed)},
-            "findings": [asdict(finding) | {"source": _source_line(finding)} for finding in self.findings],
+            "findings": [_finding_fields(finding) for finding in self.findings],
+            "op_evidence": [op.to_dict() for op in self.used_ops],
         }
         if self.plans:
             plan = self.plans[0]
-            fields |= {key: value for key, value in asdict(plan).items() if key != "findings"}
-            fields["estimate"] = fields["estimate"] if self.ok else None
+            fields |= {key: value for key, value in vars(plan).items() if key != "findings"}
+            fields["estimate"] = None
+            if self.ok and (rates := plan.estimate):
+                fields["estimate"] = rates | hours(rates, self.batch_size, self.length, self.parameters, target.system)
             fields["replicas"] = [list(corner) for corner in plan.replicas]
             fields["cached"] = self.cached
         return fields
 
 
-def _source_line(finding: Finding) -> str:
-    linecache.checkcache(finding.file)
-    return linecache.getline(finding.file, finding.line).strip() if finding.file else ""
+def _finding_fields(finding: Finding) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(finding).items() if name != "clues"}
+    return fields | {
+        "source": _source_line(finding.file, finding.line),
+        "library_source": _source_line(finding.library_file, finding.library_line),
+    }
+
+
+def _source_line(file: str, line: int) -> str:
+    linecache.checkcache(file)
+    return linecache.getline(file, line).strip() if file else ""

@@ -1,60 +1,42 @@
-"""The compile report as one page, with no script and no outside file."""
+"""The compile report as one page."""
 
 from html import escape
 from pathlib import Path
 from typing import Any
 
+from modelzoo.device.emulator.compiler import page_parts
+from modelzoo.device.emulator.compiler.page_parts import table
 from modelzoo.device.emulator.compiler.report_text import ReportFields, facts, short_path, verdict
 from modelzoo.device.emulator.compiler.systems import FIGURES
+from modelzoo.device.emulator.compiler.turns import layer_group
 from modelzoo.device.emulator.compiler.units import in_units
 
 _COLOURS = {
     "matmul": "#3b6fb6", "attention": "#e08a2e", "convolution": "#2a9d8f", "embedding": "#8e63b5", "norm": "#6aa84f",
     "loss": "#c9506a", "other": "#9aa3ad", "forward": "#3b6fb6", "backward": "#e08a2e", "weights and gradients": "#3b6fb6",
-    "optimizer state": "#8e63b5", "saved activations": "#e08a2e",
+    "optimizer state": "#8e63b5", "activations a sample": "#e08a2e",
 }  # fmt: skip
 _MEMORY = {
     "weight_bytes": "weights and gradients",
     "optimizer_bytes": "optimizer state",
-    "activation_bytes": "saved activations",
+    "activation_bytes": "activations a sample",
 }
 
 
 def page(report: ReportFields) -> str:
-    summary = "".join(f"<dt>{escape(name)}</dt><dd>{escape(value)}</dd>" for name, value in facts(report).items())
-    sections = {"Findings": "".join(map(_finding, report["findings"])) or "<p class=quiet>None.</p>"}
+    sections = {"Findings": page_parts.findings(report) or "<p class=quiet>None.</p>"}
     if report.get("replicas"):
         sections["Floor plan"] = _floor_plan(report)
     if report.get("schedule"):
         sections["Streaming timeline"] = _timeline(report)
     if report.get("kernels"):
-        sections |= {
-            "Memory by layer": _memory(report),
-            "Kernels": _kernels(report),
-            "System": _system(report["system"]),
-        }
-    body = "".join(f"<section><h2>{title}</h2>{content}</section>" for title, content in sections.items())
-    style, title = Path(__file__).with_name("report.css").read_text(), escape(verdict(report))
-    return (
-        "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content='width=device-width'>"
-        f"<title>{title}</title><style>{style}</style>"
-        f"<h1 class={'ok' if report['ok'] else 'error'}>{title}</h1><dl>{summary}</dl>{body}</html>\n"
-    )
-
-
-def _finding(finding: dict[str, Any]) -> str:
-    place = f"{short_path(finding['file'])}:{finding['line']}" if finding["file"] else ""
-    place += f", in {finding['module']}" if finding["module"] else ""
-    source = f"<pre>{escape(finding['source'])}</pre>" if finding["source"] else ""
-    return (
-        f"<div class='finding {finding['severity']}'><b>{finding['severity']}[{finding['code']}]</b> "
-        f"{escape(finding['message'])}<div class=quiet>{escape(place)}</div>{source}Fix: {escape(finding['fix'])}</div>"
-    )
+        sections |= {"Memory by layer": _memory(report), "Kernels": _kernels(report)}
+    sections |= {"Ops": _ops(report), "System": _system(report["system"]) if report.get("kernels") else ""}
+    return page_parts.document(verdict(report), report["ok"], facts(report), sections)
 
 
 def _legend(names: list[str], note: str) -> str:
-    keys = "".join(f"<span><i style='background:{_COLOURS[name]}'></i>{name}</span>" for name in dict.fromkeys(names))
-    return f"<p class=legend>{keys}</p><p class=quiet>{note}</p>"
+    return page_parts.legend({name: _COLOURS[name] for name in names}, note)
 
 
 def _box(x: float, y: float, width: float, height: float, colour: str, tip: str) -> str:
@@ -111,32 +93,31 @@ def _timeline(report: ReportFields) -> str:
     )
 
 
-def _table(heads: list[str], rows: list[list[str]]) -> str:
-    """Cells are HTML already."""
-    lines = ("<tr>" + "".join(f"<td>{cell}" for cell in row) for row in rows)
-    return f"<div class=scroll><table><thead><tr>{''.join(f'<th>{head}' for head in heads)}<tbody>{''.join(lines)}</table></div>"
+def _folded(entries: list[dict[str, Any]], equal_in: list[str]) -> list[tuple[str, dict[str, Any]]]:
+    """One entry for those of a stack that have the same figures, with a name that says how many it stands for."""
+    groups: dict[tuple[object, ...], list[dict[str, Any]]] = {}
+    for entry in entries:
+        groups.setdefault((layer_group(entry["name"]), *(entry[key] for key in equal_in)), []).append(entry)
+    return [
+        (f"{name} (each of {len(group)})" if group[1:] else group[0]["name"], group[0])
+        for (name, *_), group in groups.items()
+    ]
 
 
 def _memory(report: ReportFields) -> str:
-    streams = report["execution_strategy"] != "pipeline"
-    rows = report["micro_batch_size"] or -(-report["batch_size"] // report["num_csx"]) if streams else 1
-    sizes = [
-        {key: layer[key] * (rows if key == "activation_bytes" else 1) for key in _MEMORY} for layer in report["layers"]
-    ]
-    largest = max(sum(size.values()) for size in sizes) or 1
-    table = []
-    for layer, size in zip(report["layers"], sizes, strict=True):
-        parts = (
-            f"<i style='width:{100 * size[key] / largest:.1f}%;background:{_COLOURS[name]}'></i>"
-            for key, name in _MEMORY.items()
+    layers = _folded(report["layers"], list(_MEMORY))
+    largest = max(sum(layer[key] for key in _MEMORY) for _, layer in layers) or 1
+    rows = []
+    for name, layer in layers:
+        bar = "".join(
+            f"<i style='width:{100 * layer[key] / largest:.1f}%;background:{_COLOURS[part]}'></i>"
+            for key, part in _MEMORY.items()
         )
-        table.append([escape(layer["name"]), *map(in_units, size.values()), f"<div class=bar>{''.join(parts)}</div>"])
-    note = (
-        "Activations are for a micro-batch; the rest is in the weight store."
-        if streams
-        else "Activations are for a sample."
-    )
-    return _legend(list(_MEMORY.values()), note) + _table(["layer", *_MEMORY.values(), ""], table)
+        rows.append([escape(name), *(in_units(layer[key]) for key in _MEMORY), f"<div class=bar>{bar}</div>"])
+    note = "Activations are those that the backward pass needs, for one sample, here and in the next table."
+    if report["execution_strategy"] != "pipeline":
+        note += " The rest is in the weight store."
+    return _legend(list(_MEMORY.values()), note) + table(["layer", *_MEMORY.values(), ""], rows)
 
 
 def _kernels(report: ReportFields) -> str:
@@ -144,7 +125,7 @@ def _kernels(report: ReportFields) -> str:
     heads = ["kernel", "kind", "ops", "FLOPs a sample", "parameters", *_MEMORY.values()] + ["cores", "busy"] * placed
     rows = [
         [
-            f"<span title='{escape(short_path(kernel['file']))}:{kernel['line']}'>{escape(kernel['name'])}</span>",
+            f"<span title='{escape(short_path(kernel['file']))}:{kernel['line']}'>{escape(name)}</span>",
             kernel["kind"],
             str(kernel["ops"]),
             in_units(kernel["flops"], ""),
@@ -152,16 +133,32 @@ def _kernels(report: ReportFields) -> str:
             *(in_units(kernel[key]) for key in _MEMORY),
             *([f"{kernel['cores']:,}", f"{kernel['load']:.0%}"] if placed else []),
         ]
-        for kernel in report["kernels"]
+        for name, kernel in _folded(report["kernels"], ["kind", "ops", "flops", "parameters", *_MEMORY])
     ]
-    return _table(heads, rows)
+    note = "<p class=quiet>Cores and load are those of the first kernel of a row.</p>" if placed else ""
+    return note + table(heads, rows)
+
+
+def _ops(report: ReportFields) -> str:
+    """The least certain first."""
+    order = ("refused", "assumed", "documented", "confirmed")
+    rows = [
+        [
+            escape(op["op"]),
+            op["evidence"],
+            escape(", ".join(f"{Path(place['file']).name}:{place['line']}" for place in op["places"])),
+            escape(op["source"]),
+        ]
+        for op in sorted(report["op_evidence"], key=lambda op: order.index(op["evidence"]))
+    ]
+    return table(["op", "evidence", "lines", "source"], rows, "prose") if rows else ""
 
 
 def _system(system: dict[str, Any]) -> str:
     def shown(value: float) -> str:
         return str(value).lower() if isinstance(value, bool) else f"{value:,.15g}"
 
-    return _table(
+    return table(
         ["figure", "value", ""],
         [[name, shown(system[name]), "assumed" * (name in system["assumed"])] for name in FIGURES],
     )

@@ -1,152 +1,144 @@
-"""Weight streaming: activations stay on the wafer, and the weights pass through it a kernel at a time."""
+"""Weight streaming: a micro-batch stays on the wafer, and the weights pass through it a layer at a time."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from modelzoo.device.emulator.compiler.costs import Block, live_bytes
-from modelzoo.device.emulator.compiler.estimate import FITTED, Demand, estimate
-from modelzoo.device.emulator.compiler.kernels import Kernel
+from modelzoo.device.emulator.compiler.estimate import Demand, StepSeconds, estimate
+from modelzoo.device.emulator.compiler.micro_batches import MicroBatches
 from modelzoo.device.emulator.compiler.plan import Plan
+from modelzoo.device.emulator.compiler.rate import Times
+from modelzoo.device.emulator.compiler.step_profile import StepProfile
 from modelzoo.device.emulator.compiler.target import Target
+from modelzoo.device.emulator.compiler.turns import layer_group
+from modelzoo.device.emulator.compiler.uncertainty import streaming_uncertainty
 from modelzoo.device.emulator.compiler.units import in_bytes, in_units
 from modelzoo.device.emulator.findings import Finding
-from modelzoo.device.emulator.graph import Graph, Source
-from modelzoo.device.emulator.program import Program
+from modelzoo.device.emulator.graph import Source
+
+WORTH_EXPLORING = 1.1  # how much faster another micro-batch must be than any divisor, to be worth a note
 
 
-@dataclass
-class Occupancy:
-    """Bytes on the wafer at each node."""
-
-    weights: np.ndarray
-    fixed: np.ndarray
-    per_row: np.ndarray
-
-    def at(self, rows: int) -> np.ndarray:
-        return self.weights + self.fixed + self.per_row * rows
-
-    def most_rows(self, available: int, limit: int) -> int:
-        room = (available - self.weights - self.fixed) / np.maximum(self.per_row, 1e-9)
-        return int(np.clip(room.min(), 0, limit))
-
-
-def _occupancy(
-    program: Program, blocks: dict[int, Block], kernels: list[Kernel], target: Target, offloading: bool
-) -> Occupancy:
-    graph = program.graph
-    live = list(blocks.values())
-    if offloading:  # only what the running op reads and writes
-        live = [
-            Block(blocks[storage].bytes, position, position, blocks[storage].grows)
-            for kernel in kernels
-            for position in kernel.positions
-            for storage in blocks.keys() & {graph.values[value].storage for value in graph.nodes[position].touched}
-        ]
-    fixed, growing = live_bytes(len(graph.nodes), live)
-    weights = np.zeros_like(fixed)
-    for kernel in kernels:
-        weights[kernel.positions] = kernel.parameters_read * (2 if target.mixed_dtype else 4)
-    return Occupancy(weights, fixed, growing / program.batch.size)
-
-
-def plan_streaming(
-    plan: Plan, program: Program, blocks: dict[int, Block], kernels: list[Kernel], target: Target
-) -> None:
-    """Choose the largest micro-batch whose activations fit. If not even one row's do, let them wait off the wafer."""
-    graph, system = program.graph, target.system
-    share = math.ceil(program.batch.size / target.num_csx)  # the rows for each system
-    wanted = min(share, program.micro_batch_size) if isinstance(program.micro_batch_size, int) else share
-    occupancy = _occupancy(program, blocks, kernels, target, offloading=False)
-    fitting, resident = occupancy.most_rows(system.memory_bytes, wanted), occupancy.at(1).max()
-    offloading = not fitting and system.offloads_activations
-    if offloading:
-        occupancy = _occupancy(program, blocks, kernels, target, offloading=True)
-        fitting = occupancy.most_rows(system.memory_bytes, wanted)
-    rows = share if program.micro_batch_size == "disable" else max(fitting, 1)
-    needed, peak = float(occupancy.at(rows).max()), int(occupancy.at(rows).argmax())
-    saved = sum(kernel.activation_bytes for kernel in kernels) if offloading else 0
-    stored = sum(kernel.weight_bytes + kernel.optimizer_bytes for kernel in kernels)
-    plan.micro_batch_size = rows if rows < share else None
+def plan_streaming(plan: Plan, profile: StepProfile, target: Target, batch_size: int) -> None:
+    """Choose the micro-batch, and give its memory and its rate."""
+    sizes = MicroBatches(profile, target, batch_size)
+    rows = sizes.choose(profile.program.micro_batch_size)
+    occupancy = sizes.occupancy(rows)
+    passed = sum(kernel.passed_bytes for kernel in profile.kernels)
+    plan.micro_batch_size = rows if rows < sizes.share else None
     plan.memory |= {
-        "needed_bytes": round(needed),
+        "needed_bytes": round(occupancy.at(rows).max()),
         "activation_bytes": round((occupancy.at(rows) - occupancy.weights).max()),
-        "offloaded_bytes": round(saved * rows),
-        "weight_store_bytes": round(stored),
-        "weight_store_available_bytes": round(system.weight_store_bytes),
+        "offloaded_bytes": round(passed * rows) if sizes.offloads(rows) and profile.program.training else 0,
+        "largest_micro_batch": sizes.most_rows,
+        "weight_store_bytes": plan.memory["weight_bytes"] + plan.memory["optimizer_bytes"],
+        "weight_store_available_bytes": round(target.system.weight_store_bytes),
     }
+    if rows > sizes.most_rows:
+        plan.findings.append(_too_large(profile, target, batch_size, sizes, rows))
+    else:
+        plan.findings += _advice(profile, sizes, rows)
+    plan.findings += _check_weight_store(plan.memory["weight_store_bytes"], target)
+    plan.estimate = _estimate(profile, target, batch_size, sizes, rows)
+    plan.schedule = _schedule(profile, sizes, rows)
 
-    source = graph.nodes[peak].source if graph.nodes else Source()
-    if needed > system.memory_bytes:
-        message = f"With {rows:,} of the batch's rows on the wafer, the step needs {in_bytes(needed)} here; "
-        message += f"{system.name} has {in_bytes(system.memory_bytes)}."
-        plan.findings.append(
-            Finding.at(source, "does-not-fit", message, _what_would_fit(program, target, fitting, needed))
-        )
-    elif isinstance(program.micro_batch_size, int) and rows < wanted:
-        message = f"A micro-batch of {wanted} needs {in_units(occupancy.at(wanted).max())}, so {rows} is used."
-        plan.findings.append(Finding("micro-batch", "warning", message, f"Set micro_batch_size to auto or {rows}."))
-    if offloading and needed <= system.memory_bytes:
-        message = f"One sample's activations take {in_units(resident)}, more than the wafer's "
-        message += f"{in_units(system.memory_bytes)}, so they wait for the backward pass off the wafer."
-        plan.findings.append(Finding("offload", "note", message, "Activation checkpointing would keep more on it."))
+
+def _size_key(profile: StepProfile) -> str:
+    return f"{'train' if profile.program.training else 'eval'}_input.micro_batch_size"
+
+
+def _too_large(profile: StepProfile, target: Target, batch_size: int, sizes: MicroBatches, rows: int) -> Finding:
+    system, nodes = target.system, profile.program.graph.nodes
+    occupied = sizes.occupancy(rows).at(rows)
+    source = nodes[occupied.argmax()].source if nodes else Source()
+    message = f"With {rows:,} of the batch's rows on the wafer, the step needs {in_bytes(occupied.max())} here; "
+    message += f"{system.name} has {in_bytes(system.memory_bytes)}."
+    if sizes.most_rows:
+        systems = math.ceil(batch_size / sizes.most_rows)
+        fix = f"Set micro_batch_size to auto, or to {sizes.most_rows} or less; or use --num_csx {systems}."
+        return Finding.at(source, "does-not-fit", message, fix, key=_size_key(profile))
+
+    excess = sizes.occupancy(1).at(1).max() / system.memory_bytes
+    if not target.mixed_dtype and excess <= 2:
+        fix = "It would fit in 16 bits: set model.mixed_precision to true."
+        return Finding.at(source, "does-not-fit", message, fix, key="model.mixed_precision")
+    fix = (
+        f"Make what this line works on {math.ceil(10 * excess) / 10:.1f} times smaller: a shorter sequence, a smaller "
+    )
+    fix += "image, fewer channels."
+    tokens = profile.traits.tokens
+    clues = (f"*length={tokens}", f"*position*={tokens}") if tokens else ("crop_size=*", "image_shape=*")
+    return Finding.at(source, "does-not-fit", message, fix, clues=clues)
+
+
+def _advice(profile: StepProfile, sizes: MicroBatches, rows: int) -> Iterator[Finding]:
+    setting, key = profile.program.micro_batch_size, _size_key(profile)
+    if isinstance(setting, int) and rows < (wanted := min(setting, sizes.share)):
+        needed = in_units(sizes.occupancy(wanted).at(wanted).max())
+        message = f"A micro-batch of {wanted} needs {needed}, so {rows} is used."
+        yield Finding("micro-batch", "warning", message, f"Set micro_batch_size to auto or {rows}.", key=key)
+    if setting == "auto" and profile.program.training:
+        best = sizes.choose("explore")
+        if (gain := sizes.seconds(rows) / sizes.seconds(best)) > WORTH_EXPLORING:
+            message = f"auto takes a divisor of the {sizes.share:,} rows of each system, here {rows}. "
+            message += f"Micro-batches of {best} would be {gain:.1f} times as fast, by the estimate."
+            fix = f"Set micro_batch_size to {best} or explore, or choose a batch with more divisors."
+            yield Finding("micro-batch", "note", message, fix, key=key)
+    if sizes.tiles_finely:
+        needed = in_units(profile.occupancies.tiled.at(1).max())
+        message = f"Even one sample needs {needed} for a layer, so all but a layer's input and output waits off the "
+        message += "wafer. The vendor's files do this at up to 131,072 tokens; how fast it is has not been published."
+        yield Finding("offload", "note", message, "Nothing, unless a shorter sequence will do.")
+
+
+def _check_weight_store(stored: float, target: Target) -> Iterator[Finding]:
+    system = target.system
     if stored > system.weight_store_bytes:
         message = f"Weights, gradients and optimizer state need {in_bytes(stored)}; "
         message += f"the weight store of {system.name} has {in_bytes(system.weight_store_bytes)}."
         fix = f"A model {stored / system.weight_store_bytes:.1f} times smaller would fit. Adafactor keeps the least state."
-        plan.findings.append(Finding("does-not-fit", "error", message, fix))
-
-    peak_flops = system.cores * system.core_flops(bool(target.mixed_dtype))
-    training = graph.loss_scale is not None
-    # The link is charged once a step: the published GPT-J rates are too high for weights sent for each micro-batch.
-    weights_in = sum(kernel.parameters_read for kernel in kernels) * (2 if training else 1)  # once for each pass
-    gradients_out = sum(kernel.parameters_trained for kernel in kernels)
-    streamed = (weights_in + gradients_out) * (2 if target.mixed_dtype else 4)
-    link = (streamed + share * (plan.memory["sample_bytes"] + 2 * saved)) / system.link_bytes_per_sec
-    demand = Demand(share * sum(kernel.work for kernel in kernels) / peak_flops, link, pipelined=False)
-    plan.estimate = estimate(demand, program.batch.size, max(kernels, key=lambda kernel: kernel.work).name)
-    plan.schedule = _schedule(graph, kernels, occupancy.at(rows), rows / (peak_flops * FITTED.efficiency))
+        yield Finding("does-not-fit", "error", message, fix)
 
 
-def _what_would_fit(program: Program, target: Target, fitting: int, needed: float) -> str:
-    if fitting:
-        systems = math.ceil(program.batch.size / fitting)
-        return f"Set micro_batch_size to auto, or to {fitting} or less; or use --num_csx {systems}."
-    excess = needed / target.system.memory_bytes
-    if not target.mixed_dtype and excess <= 2:
-        return "It would fit in 16 bits: set model.mixed_precision to true."
-    return (
-        f"Make what this line works on {excess:.1f} times smaller: a shorter sequence, a smaller image, fewer channels."
-    )
+def _estimate(profile: StepProfile, target: Target, batch_size: int, sizes: MicroBatches, rows: int) -> dict[str, Any]:
+    table = profile.table
+    times = Times(*(part[0] for part in sizes.step_times(np.array([rows]))))
+    seconds = StepSeconds(*(float(part.sum()) for part in times))
+    link = table.link_seconds(np.array([rows]), np.array([sizes.offloads(rows)]), target)[0] @ table.repeats
+    demand = Demand(table.peak_seconds(sizes.share, target), float(link) * sizes.share / rows, pipelined=False)
+    is_floor_bound = seconds.fixed > sum(seconds) / 2
+    uncertainty = streaming_uncertainty(profile.traits, target, profile.program.training, is_floor_bound)
+    return estimate(seconds, demand, batch_size, profile.traits.tokens, _bottleneck(profile, times), uncertainty)
 
 
-def _schedule(
-    graph: Graph, kernels: list[Kernel], occupied: np.ndarray, seconds_per_flop: float
-) -> list[dict[str, object]]:
+def _bottleneck(profile: StepProfile, times: Times) -> str:
+    """What takes most of the step, and in which layers. Those of one stack count together."""
+    causes = ("compute", "the link to the wafer", "the fixed cost of each layer, as the micro-batch is small")
+    cause, _ = max(zip(causes, times, strict=True), key=lambda pair: pair[1].sum())
+    by_group = Counter[str]()
+    for group, seconds in zip(profile.table.groups, times.total, strict=True):
+        by_group[group] += seconds
+    group, seconds = by_group.most_common(1)[0]
+    layers = sorted({turn.layer for turn in profile.turns if layer_group(turn.layer) == group})
+    where = f"the {len(layers)} layers {group}" if layers[1:] else layers[0]
+    return f"{cause}; {seconds / by_group.total():.0%} of the step is in {where}"
+
+
+def _schedule(profile: StepProfile, sizes: MicroBatches, rows: int) -> list[dict[str, Any]]:
     """Each layer's turn on the wafer for one micro-batch, forward and then backward."""
-    turns: dict[tuple[bool, str], list[tuple[Kernel, list[int]]]] = {}
-    for kernel in kernels:
-        for backward in (False, True):
-            if positions := [position for position in kernel.positions if graph.nodes[position].backward == backward]:
-                turns.setdefault((backward, kernel.layer), []).append((kernel, positions))
-    schedule: list[dict[str, object]] = []
-    start = 0.0
-    for (backward, layer), parts in sorted(turns.items(), key=lambda turn: min(own[0] for _, own in turn[1])):
-        work = sum(
-            (kernel.flops - kernel.forward_flops if backward else kernel.forward_flops)
-            + kernel.elements * len(own) / kernel.ops
-            for kernel, own in parts
-        )
-        schedule.append(
-            {
-                "layer": layer,
-                "pass": "backward" if backward else "forward",
-                "start": start,
-                "seconds": work * seconds_per_flop,
-                "parameters": sum(kernel.parameters_read for kernel, _ in parts),
-                "wafer_bytes": round(max(occupied[own].max() for _, own in parts)),
-            }
-        )
-        start += work * seconds_per_flop
-    return schedule
+    occupied = sizes.occupancy(rows).at(rows)
+    seconds = sizes.turn_times(np.array([rows])).total[0, profile.table.row_of_turn]
+    return [
+        {
+            "layer": turn.layer,
+            "pass": "backward" if turn.backward else "forward",
+            "start": end - own,
+            "seconds": own,
+            "parameters": turn.parameters,
+            "wafer_bytes": round(occupied[turn.positions].max()),
+        }
+        for turn, own, end in zip(profile.turns, seconds.tolist(), seconds.cumsum().tolist(), strict=True)
+    ]

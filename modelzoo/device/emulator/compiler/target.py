@@ -21,6 +21,16 @@ class Target:
     def pipelined(self) -> bool:
         return self.strategy == "pipeline"
 
+    @property
+    def number_bytes(self) -> int:
+        """Of a weight or an activation on the wafer."""
+        return 2 if self.mixed_dtype else 4
+
+    @property
+    def peak_flops(self) -> float:
+        """Of one system."""
+        return self.system.cores * self.system.core_flops(bool(self.mixed_dtype))
+
 
 _SLOTS = {"Adagrad": 1, "Adafactor": 0, "T5Adafactor": 0, "ASGD": 1, "Lion": 1, "RMSprop": 1, "SGD": 0, "SGDM": 0}
 

@@ -6,6 +6,7 @@ import re
 import threading
 from pathlib import Path
 
+from modelzoo.device.emulator.compiler.host_split import HostMemory
 from modelzoo.device.emulator.compiler.systems import System
 from modelzoo.device.emulator.remote import wire
 from modelzoo.errors import InputError, RunError
@@ -24,7 +25,7 @@ def with_port(address: str) -> str:
 
 
 class Connection:
-    """One stream of requests and answers. `system` is the one that the server emulates."""
+    """One stream of requests and answers. `system` is the one that the server emulates, and `memory` a job's there."""
 
     def __init__(self, address: str) -> None:
         self.address = with_port(address)
@@ -56,6 +57,7 @@ class Connection:
             timer.cancel()
         self._greeted = True
         self.system = System(**hello["system"] | {"assumed": tuple(hello["system"]["assumed"])})
+        self.memory = HostMemory(**hello["memory"])
 
     def ask(self, request: str, **arguments: object) -> wire.Message:
         if self._awaiting:

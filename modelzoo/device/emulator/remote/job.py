@@ -20,7 +20,7 @@ from modelzoo.device.emulator.remote import wire
 from modelzoo.device.emulator.remote.session import ClientSession
 from modelzoo.device.kernels import fast_products
 from modelzoo.device.store import DiskStore, Store
-from modelzoo.device.torch_internals import META_KERNEL_IMPORTS
+from modelzoo.device.torch_internals import DYNAMO
 from modelzoo.device.transforms import TRANSFORMS, UpdateTransform
 from modelzoo.memory import gigabytes, is_out_of_memory, limit_memory
 from modelzoo.process import keep_freed_memory
@@ -42,7 +42,7 @@ class JobSettings:
 
 def start_fork_server() -> None:
     """Start the process that jobs are forked from. It does their slow imports once, and ends with the server."""
-    _PROCESSES.set_forkserver_preload([__name__, *META_KERNEL_IMPORTS])
+    _PROCESSES.set_forkserver_preload([__name__, DYNAMO])
     multiprocessing.forkserver.ensure_running()
 
 

@@ -14,6 +14,7 @@ import torch
 from torch.optim import Optimizer
 
 from modelzoo.console import log
+from modelzoo.device.emulator.compiler.host_split import HostMemory
 from modelzoo.device.emulator.compiler.systems import System
 from modelzoo.device.emulator.remote import wire
 from modelzoo.device.emulator.remote.job import Job, JobSettings, start_fork_server
@@ -108,7 +109,8 @@ class Server:
             )
         if (wire.receive(stream, MAX_OPENING_BYTES) or {}).get("request") != "hello":
             raise wire.Refused("The first request must be hello.")
-        yield from wire.frames({"system": asdict(self.system), "device": self.device.type})
+        memory = HostMemory(self._tensor_bytes, holds_weights=not self.weight_store)
+        yield from wire.frames({"system": asdict(self.system), "device": self.device.type, "memory": memory._asdict()})
         if (opening := wire.receive(stream, MAX_OPENING_BYTES)) is None:
             return
         if opening.pop("request", None) != "open":
@@ -124,9 +126,17 @@ class Server:
             self._busy.release()
             log.info("The device is free.")
 
+    @property
+    def _job_bytes(self) -> int:
+        return self.job_memory_bytes or int(JOB_MEMORY_SHARE * usable_memory())
+
+    @property
+    def _tensor_bytes(self) -> int:
+        is_gpu = self.device.type == "cuda"
+        return torch.cuda.get_device_properties(self.device).total_memory if is_gpu else self._job_bytes
+
     def _run_job(self, opening: wire.Message, stream: Iterator[bytes], context: Any) -> Iterator[bytes]:
-        memory_bytes = self.job_memory_bytes or int(JOB_MEMORY_SHARE * usable_memory())
-        settings = JobSettings(self.optimizers, TRANSFORMS, self.device, self.weight_store, memory_bytes)
+        settings = JobSettings(self.optimizers, TRANSFORMS, self.device, self.weight_store, self._job_bytes)
         with closing(Job(settings, opening, stream)) as job:
             if not context.add_callback(job.kill):  # the client has gone already
                 return

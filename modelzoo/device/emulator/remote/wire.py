@@ -18,7 +18,7 @@ from torch import Tensor
 from modelzoo.errors import ModelZooError
 from modelzoo.memory import is_out_of_memory
 
-VERSION = 2
+VERSION = 3
 MAGIC = b"MZWS"
 SERVICE, METHOD = "modelzoo.Wafer", "Job"
 DEFAULT_PORT = 9000

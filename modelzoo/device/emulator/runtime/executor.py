@@ -68,7 +68,7 @@ class Executor:
 
     def _prepare(self, node: Node) -> _Instruction:
         def constant(argument: Any) -> bool:
-            return next(references(argument), None) is None
+            return not references([argument])
 
         variable = [(position, argument) for position, argument in enumerate(node.args) if not constant(argument)]
         reads = () if kind_of(node) == "view" else node.inputs

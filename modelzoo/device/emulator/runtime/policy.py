@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 from modelzoo.device.emulator.graph import Graph, Node
-from modelzoo.device.emulator.ops import MATMUL_KINDS, kind_of
+from modelzoo.device.emulator.ops import FUSED_LOSS, MATMUL_KINDS, kind_of
 from modelzoo.device.emulator.program import weight_gradient_values
 
-FUSED_LOSS = "linear_cross_entropy_step"
 # How many of the leading arguments are rounded, where it is not all of them.
 _OPERANDS = {
     "attention_forward": 3,

@@ -21,11 +21,13 @@ from modelzoo.device.emulator.graph import Graph, Source
 from modelzoo.device.emulator.program import Program, mark_batch_axis
 from modelzoo.device.emulator.slots import tensor_slots
 from modelzoo.device.emulator.tracing import frozen
+from modelzoo.device.emulator.tracing.frames import Line, is_installed, is_ours, source_among
 from modelzoo.device.emulator.tracing.hooks import tracing
-from modelzoo.device.emulator.tracing.recorder import Recorder, is_users
+from modelzoo.device.emulator.tracing.recorder import Recorder, UntraceableOp
 from modelzoo.device.emulator.tracing.unused import without_gradient
 from modelzoo.device.host import HostCall, Inputs, Step, deferred_host_calls
 from modelzoo.device.torch_internals import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
+from modelzoo.errors import ModelZooError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,11 +70,13 @@ def capture(
     with frozen.host_randomness_kept() as drew:
         first = _trace(model, step, inputs, backward)
         graph, findings = first.recorder.graph, first.recorder.findings
+        remarks = first.recorder.remarks
         trained = set(graph.gradients)
         other_arms = None
         if first.recorder.guessed or first.changed or drew():
             second = _trace(model, step, inputs, backward, guess=True, watch=first.changed, watch_draws=drew()).recorder
             findings += second.findings
+            remarks += second.remarks
             trained |= second.graph.gradients.keys()
             other_arms = second.graph if first.recorder.guessed else None
         if first.changed and not findings:
@@ -82,7 +86,7 @@ def capture(
     return CapturedProgram(
         graph,
         mark_batch_axis(graph, batch_size),
-        findings,
+        findings + remarks,
         other_arms,
         constants=first.recorder.constants,
         leaves=first.leaves,
@@ -138,7 +142,7 @@ def _trace(
                 if backward:
                     _differentiate(output, {name: stand_ins[name] for name in graph.parameters}, recorder)
         except Exception as error:
-            if not (recorder.findings or guess or _about_tracing(error)):
+            if not (recorder.findings or guess or _about_tracing(error) or _raised_in_a_library(error)):
                 raise  # the user's own fault, as it would be on a CPU
             recorder.findings.append(_failure(error))
             graph.loss_scale = None
@@ -201,15 +205,28 @@ def _differentiate(loss: Tensor, weights: dict[str, Tensor], recorder: Recorder)
 
 
 def _about_tracing(error: Exception) -> bool:
-    return torch_internals.is_fake_tensor_error(error) or isinstance(error, NotPlainData | NotImplementedError)
+    return torch_internals.is_fake_tensor_error(error) or isinstance(
+        error, NotPlainData | NotImplementedError | UntraceableOp
+    )
+
+
+def _lines_of(error: Exception) -> list[Line]:
+    """Innermost first."""
+    return [(frame.filename, frame.lineno or 0) for frame in reversed(traceback.extract_tb(error.__traceback__))]
+
+
+def _raised_in_a_library(error: Exception) -> bool:
+    """A library's model may not stand fake tensors, and its traceback would not show the user what to change."""
+    file = source_among("", _lines_of(error)).file
+    return is_installed(file) and not is_ours(file) and not isinstance(error, ModelZooError)
 
 
 def _failure(error: Exception) -> Finding:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
-    source = Source("", frames[-1].filename, frames[-1].lineno or 0) if frames else Source()
+    source = source_among("", _lines_of(error))
     if isinstance(error, NotPlainData):
         message, fix = f"An op is given a {error}, which a graph cannot hold.", "Leave it out; use torch.manual_seed."
     else:
         message = f"Tracing stopped here: {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        fix = "Mend any other findings first, since this may follow from them; else use ordinary tensor ops here."
+        fix = "Mend any other findings first, since this may follow from them. If the step also fails on the CPU, that "
+        fix += "gives the whole traceback; if not, use ordinary tensor ops here."
     return Finding.at(source, "capture-failed", message, fix)

@@ -7,7 +7,6 @@ those each time it runs.
 
 import functools
 import sys
-import sysconfig
 import zlib
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
@@ -18,7 +17,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from modelzoo.device.emulator.slots import named_tensors
-from modelzoo.device.emulator.tracing.recorder import is_users
+from modelzoo.device.emulator.tracing.frames import is_installed, is_model_code
 
 MAX_DEPTH = 8  # the references that are followed from a module
 
@@ -26,7 +25,6 @@ _SCALARS = frozenset({type(None), bool, int, str, bytes})
 _TABLES = frozenset({dict, OrderedDict, set})
 # Objects from these packages change all the time, and no step computes with their attributes.
 _OPAQUE = ("logging", "threading", "torch.optim", "torch.utils", "modelzoo.device", "modelzoo.common.trainer")
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 class Fingerprint:
@@ -179,7 +177,7 @@ def hooks_changed_by(model: nn.Module, hooks: list[Callable[..., object]]) -> Ca
 
 
 def _is_own_file(file: str) -> bool:
-    return is_users(file) and not file.startswith(_INSTALLED)
+    return is_model_code(file) and not is_installed(file)
 
 
 def _is_own(module: ModuleType) -> bool:

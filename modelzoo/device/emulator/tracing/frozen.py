@@ -11,6 +11,7 @@ from torch import nn
 
 from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.graph import Source
+from modelzoo.device.emulator.tracing.frames import is_model_code
 from modelzoo.device.emulator.tracing.recorder import Recorder
 
 Place = tuple[str, str]  # a module's path and an attribute's name
@@ -83,14 +84,13 @@ def reporting_host_randomness(recorder: Recorder) -> Iterator[None]:
 
     def trace(frame: Any, event: str, argument: Any) -> Any:
         nonlocal state, last
-        source = recorder.source_of(frame)
-        if source is None:
+        if not is_model_code(frame.f_code.co_filename):
             return None
         if state != (state := _host_random_state()):
             message = "The step draws a random number in Python; the graph would repeat the first draw."
             fix = "Draw it with torch (torch.rand), and branch with torch.where."
             recorder.findings.append(Finding.at(last, "python-random", message, fix))
-        last = source
+        last = recorder.source_of(frame)
         return trace
 
     previous = sys.gettrace()

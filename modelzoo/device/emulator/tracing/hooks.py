@@ -1,8 +1,10 @@
 """What capture changes in torch while it traces, to see things that never reach the dispatcher as one op."""
 
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,15 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from modelzoo.device import torch_internals
+from modelzoo.device.emulator.arguments import with_tensors
+from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.random_state import get_random_state, set_random_state
+from modelzoo.device.emulator.tracing.frames import is_ours, is_torch, lines_above
+from modelzoo.device.emulator.tracing.patterns import PatternFinder
 from modelzoo.device.emulator.tracing.recorder import HOST_READ_FIX, Recorder
 from modelzoo.device.kernels.attention import FusedAttention
 from modelzoo.device.kernels.causal_attention import CausalAttention
-from modelzoo.device.torch_internals import FakeTensor, tree_map_only
+from modelzoo.device.torch_internals import FakeTensor
 
 
 def _attention(
@@ -52,15 +58,33 @@ def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return torch.native_dropout(x, p, train)[0] if train and p else x
 
 
-class _HostReads(TorchFunctionMode):
+def _without_onednn(call: Callable[[], Any]) -> Any:
+    with torch_internals.onednn_disabled():
+        return call()
+
+
+def _is_text(argument: object) -> bool:
+    return isinstance(argument, str)
+
+
+def _is_called_by_the_model() -> bool:
+    """Not by our layers or reference models: on a cluster, the vendor's own take their place."""
+    callers = (file for file, _ in lines_above(sys._getframe(2)) if not is_torch(file))
+    return not is_ours(next(callers, ""))
+
+
+class _Calls(TorchFunctionMode):
+    """Sees each torch function that the step calls, though not those that it calls in turn."""
+
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
+        self.patterns = PatternFinder(recorder)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name != "__get__":  # a weight may also be reached through a list or a closure
-            args, kwargs = tree_map_only(nn.Parameter, self.recorder.known, (args, kwargs))
+            args, kwargs = with_tensors(self.recorder.known, args, kwargs or {})
         for argument in (*args, *(kwargs or {}).values()):
             if isinstance(argument, int | float) and hasattr(argument, "on_use"):  # a Python counter under watch
                 argument.on_use()
@@ -69,7 +93,20 @@ class _HostReads(TorchFunctionMode):
                 return self.printed()
             if name in ("numpy", "__array__", "tolist"):
                 return self.read(tensor, name)
-        return func(*args, **(kwargs or {}))
+        call = partial(func, *args, **(kwargs or {}))
+        if name == "lstm":  # torch would give the whole layer to oneDNN, on a host that has it
+            call = partial(_without_onednn, call)
+        if self.recorder.backward or name == "backward" or not _is_called_by_the_model():
+            return call()
+        if name == "cpu" or (name == "to" and "cpu" in filter(_is_text, (*args, *(kwargs or {}).values()))):
+            self.moved_to_cpu()
+        property_name = getattr(getattr(func, "__self__", None), "__name__", "")  # as for `weight.T`
+        return self.patterns.see(property_name if name == "__get__" else name, call, args, kwargs or {})
+
+    def moved_to_cpu(self) -> None:
+        message = "Moving a tensor to the CPU in the step does nothing here, but a real CS-3's client refused it."
+        fix = "Leave it out, and name another tensor's device where one is needed. on_host takes tensors to the host."
+        self.recorder.remarks.append(Finding.at(self.recorder.source(), "refused-op", message, fix, "warning"))
 
     def printed(self) -> str:
         fix = "Remove it, or print from the host with on_host(print, tensor)."
@@ -85,7 +122,7 @@ class _HostReads(TorchFunctionMode):
 @contextmanager
 def tracing(recorder: Recorder, model: nn.Module) -> Iterator[None]:
     paths = {id(module): path for path, module in model.named_modules()}
-    reads = _HostReads(recorder)
+    reads = _Calls(recorder)
 
     def enter(module: nn.Module, args: Any) -> None:
         recorder.modules.append(paths.get(id(module), recorder.modules[-1] if recorder.modules else ""))

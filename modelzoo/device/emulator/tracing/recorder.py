@@ -1,22 +1,21 @@
 """The dispatch mode that turns the ops run on fake tensors into graph nodes."""
 
-import contextlib
-import random
 import sys
 from collections import Counter
-from pathlib import Path
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-import numpy
 import torch
 from torch import Tensor
 
-import modelzoo
 from modelzoo.device import torch_internals
-from modelzoo.device.emulator.arguments import encode, torch_name
+from modelzoo.device.emulator.arguments import encode, torch_name, with_tensors
 from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.graph import Graph, Node, Source, Value
+from modelzoo.device.emulator.ops import has_kernel
+from modelzoo.device.emulator.tracing.frames import lines_above, source_among
+from modelzoo.device.emulator.tracing.known_results import KnownResults
 from modelzoo.device.torch_internals import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -30,14 +29,9 @@ from modelzoo.device.torch_internals import (
 
 aten = torch.ops.aten
 
-_PACKAGE = Path(modelzoo.__file__).parent
-# Frames in these folders are never "the user's line". Our reference models are not among them.
-_LIBRARIES = tuple(
-    f"{folder}/"
-    for base in (Path(torch.__file__).parent, Path(numpy.__file__).parent, _PACKAGE / "device", _PACKAGE / "common")
-    for folder in (base, base.resolve())
-) + (contextlib.__file__, random.__file__, "<frozen")
 GUESSES_PER_LINE = 3  # then the answer alternates, which ends a `while` on a tensor
+
+MOST_NUMBERS_TO_TRY = 1 << 24  # in the arguments of an op that is run for real to learn its shapes
 
 HOST_READ_FIX = (
     "Keep it a tensor (torch.where for a branch), or pass it out of the step with summarize_scalar or on_host."
@@ -45,8 +39,8 @@ HOST_READ_FIX = (
 DYNAMIC_SHAPE_FIX = "Keep the full shape and weight by the mask instead: (x * mask).sum() / mask.sum()."
 
 
-def is_users(file: str) -> bool:
-    return not file.startswith(_LIBRARIES)
+class UntraceableOp(RuntimeError):
+    """The trace cannot go on past an op, since the shapes of its results are not known."""
 
 
 class Recorder(TorchDispatchMode):
@@ -56,11 +50,13 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.graph = Graph()
         self.findings: list[Finding] = []
+        self.remarks: list[Finding] = []  # findings that cast no doubt on the graph
         self.constants: dict[str, Tensor] = {}
         self.modules: list[str] = []  # the modules being run, outermost first
         self.backward = False
         self.guessed: Counter[Source] = Counter()
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._known_results = KnownResults(self.fake_mode)
         self._guess = guess
         self._values: dict[int, int] = {}
         self._storages: dict[int, int] = {}
@@ -82,17 +78,18 @@ class Recorder(TorchDispatchMode):
     def stand_in(self, tensor: Tensor) -> Tensor:
         """A fake CPU tensor for a real or meta one. Meta tensors themselves would take other paths through torch."""
         if id(tensor) not in self._stand_ins:
-            with disable_dispatch_modes(), self.fake_mode:
-                made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-                if isinstance(tensor, torch.nn.Parameter):
-                    made = torch.nn.Parameter(made, tensor.requires_grad)
+            made = self._fake_like(tensor)
+            if isinstance(tensor, torch.nn.Parameter):
+                torch_internals.mark_as_parameter(made.requires_grad_(tensor.requires_grad))
             self._stand_ins[id(tensor)] = made
             self._alive.append(tensor)
             self.add(made)
         return self._stand_ins[id(tensor)]
 
     def known(self, tensor: Tensor) -> Tensor:
-        return self._stand_ins.get(id(tensor), tensor)
+        """The stand-in for a weight of the model, and any other tensor itself."""
+        stand_in = self._stand_ins.get(id(tensor))
+        return stand_in if stand_in is not None and isinstance(tensor, torch.nn.Parameter) else tensor
 
     def as_fake(self, tensor: Tensor) -> Tensor:
         """A real tensor that the step reaches some other way, such as a global, becomes a constant."""
@@ -105,39 +102,37 @@ class Recorder(TorchDispatchMode):
         return self._stand_ins[id(tensor)]
 
     def source(self) -> Source:
-        """The innermost line outside the libraries; in the backward pass, that of the op being differentiated."""
+        """The line of model code that is running; in the backward pass, that of the op being differentiated."""
         if self.backward and (node := torch_internals.running_autograd_node()) is not None and not self.modules:
             return self._forward_sources.get(node, Source())
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame is not self._outside:
-            if source := self.source_of(frame):
-                return source
-            frame = frame.f_back
-        return Source(self.modules[-1] if self.modules else "")
+        return self.source_of(sys._getframe(1))
 
-    def source_of(self, frame: FrameType) -> Source | None:
-        file = frame.f_code.co_filename
-        return Source(self.modules[-1] if self.modules else "", file, frame.f_lineno) if is_users(file) else None
+    def source_of(self, frame: FrameType) -> Source:
+        return source_among(self.modules[-1] if self.modules else "", lines_above(frame, self._outside))
 
     def report(self, code: str, message: str, fix: str) -> None:
         self.findings.append(Finding.at(self.source(), code, message, fix))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch_internals.is_device_query(func) and isinstance(args[0], FakeTensor):
+            return args[0].device
         kwargs = kwargs or {}
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default:
             return self._literal(args[0])
         first = args[0] if args else None
-        args, kwargs = tree_map_only(Tensor, self.as_fake, (args, kwargs))
+        args, kwargs = with_tensors(self.as_fake, args, kwargs)
         try:
-            result = func(*args, **kwargs)
+            result = self._known_results.call(func, args, kwargs)
         except DataDependentOutputException:
             return self._guess_scalar(func, args)
         except DynamicOutputShapeException:
             return self._guess_shape(func, args, kwargs)
+        except RuntimeError as error:
+            result = self._without_shape_rule(func, args, kwargs, error)
 
-        outputs = tree_leaves(result)
+        outputs = [result] if isinstance(result, Tensor) else tree_leaves(result)
         if func is aten.detach.default:
             self._values[id(result)] = self.value_of(args[0])
             self._alive.append(result)
@@ -179,6 +174,29 @@ class Recorder(TorchDispatchMode):
             args, kwargs = tree_map_only(Tensor, _placeholder, (args, kwargs))
             result = func(*args, **kwargs)
         return tree_map_only(Tensor, self.stand_in, result)
+
+    def _without_shape_rule(self, func: Any, args: Any, kwargs: dict[str, Any], error: RuntimeError) -> Any:
+        """torch's rules for the shapes of rare ops may refuse what the op itself takes. So such an op is tried for real.
+
+        It has no kernel, which the checks will say; its result only lets the trace go on. If an op that has a kernel
+        fails, the step is at fault, and would fail on a CPU too.
+        """
+        if has_kernel(str(func)):
+            raise error
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if sum(tensor.numel() for tensor in tensors) <= MOST_NUMBERS_TO_TRY:
+            with suppress(RuntimeError), disable_dispatch_modes():
+                real_args, real_kwargs = tree_map_only(Tensor, _real_ones, (args, kwargs))
+                return tree_map_only(Tensor, self._fake_like, func(*real_args, **real_kwargs))
+        self._record(func, args, kwargs, [])
+        raise UntraceableOp(str(error)) from error
+
+    def _fake_like(self, tensor: Tensor) -> Tensor:
+        return torch_internals.new_fake(self.fake_mode, tensor.shape, tensor.stride(), 0, tensor.dtype)
+
+
+def _real_ones(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).fill_(1)
 
 
 def _placeholder(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import nn
 
 from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.graph import Source
-from modelzoo.device.emulator.tracing.recorder import is_users
+from modelzoo.device.emulator.tracing.frames import is_model_code
 
 
 def without_gradient(model: nn.Module, trained: Collection[str]) -> Iterator[Finding]:
@@ -32,7 +32,7 @@ def _made_at(model: nn.Module, name: str) -> Source:
         )
         for kind in type(model.get_submodule(".".join(parts[:depth]))).__mro__:
             code = getattr(vars(kind).get("__init__"), "__code__", None)
-            if code is None or not is_users(code.co_filename):
+            if code is None or not is_model_code(code.co_filename):
                 continue
             try:
                 lines, first = inspect.getsourcelines(code)

@@ -1,0 +1,72 @@
+"""Whose code a frame of the stack is: plumbing, a reference model's, an installed library's, or the user's own."""
+
+import contextlib
+import random
+import sysconfig
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+
+import numpy
+import torch
+
+import modelzoo
+from modelzoo.device.emulator.graph import Source
+
+Line = tuple[str, int]  # a file, and a line of it
+
+
+def _folders(*paths: Path) -> tuple[str, ...]:
+    return tuple(f"{folder}/" for path in paths for folder in (path, path.resolve()))
+
+
+_PACKAGE = Path(modelzoo.__file__).parent
+_OUR_CORE = _folders(_PACKAGE / "device", _PACKAGE / "common")
+_OUR_MODELS = _folders(_PACKAGE / "models", _PACKAGE / "kit")
+_TORCH = (
+    *_folders(Path(torch.__file__).parent, Path(numpy.__file__).parent),
+    contextlib.__file__,
+    random.__file__,
+    "<frozen",
+)
+_INSTALLED = _folders(*(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")))
+
+
+def is_model_code(file: str) -> bool:
+    """Whether a finding can point here. It never points into torch, or into our layers and harness."""
+    return not file.startswith(_TORCH + _OUR_CORE)
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OUR_CORE + _OUR_MODELS)
+
+
+def is_torch(file: str) -> bool:
+    return file.startswith(_TORCH)
+
+
+@lru_cache(maxsize=4096)
+def is_installed(file: str) -> bool:
+    return file.startswith(_INSTALLED) or not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
+def lines_above(frame: FrameType | None, stop: FrameType | None = None) -> Iterator[Line]:
+    """The stack from this frame outwards."""
+    while frame is not None and frame is not stop:
+        yield frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+
+
+def source_among(module: str, lines: Iterable[Line]) -> Source:
+    """The innermost line of model code. If that is a library's, or a reference model's, also the user's own above it."""
+    candidates = (line for line in lines if is_model_code(line[0]))
+    file, line = next(candidates, ("", 0))
+    if not file or _is_users_own(file):
+        return Source(module, file, line)
+    return Source(module, file, line, *next((line for line in candidates if _is_users_own(line[0])), ("", 0)))
+
+
+def _is_users_own(file: str) -> bool:
+    """Not so the code that a library generates, as for a dataclass, which has no file."""
+    return not (is_installed(file) or is_ours(file) or file == "<string>")
