@@ -3,6 +3,7 @@
 import json
 import statistics
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -170,26 +171,23 @@ def starting_memory(bench: Bench) -> Iterator[Measure]:
 
 
 def compiling(bench: Bench) -> Iterator[Measure]:
-    for title, model, params, seconds, gigabytes in (
-        ("GPT-2 small", "gpt2", "small", 15, None),
-        ("GPT-3 175B", "gpt3", "175b", 60, 2),
-    ):
-        folder = bench.scratch / f"compile-{params}"
-        run = whole(
-            "-m",
-            "modelzoo",
-            "run",
-            model,
-            "--params",
-            params,
-            "--compile_only",
-            "-o",
-            folder,
-            "--compile_dir",
-            folder / "cache",
-        )
-        yield Measure(f"Compile {title}: time", run.seconds[0], "s", "lower", seconds)
-        yield Measure(f"Compile {title}: peak", run.peak_bytes / 1e9, "GB", "lower", gigabytes)
+    """Whole processes, taking turns, and each compile with an empty cache."""
+    grid = ("--tokens", "26B", "--system", "cs2,cs3", "--num_csx", "1,2,4", "--batch_size", "128,256,512,1024")
+    models = {"GPT-2 small": ("gpt2", "--params", "small"), "GPT-3 175B": ("gpt3", "--params", "175b")}
+    seconds, peaks = defaultdict(list), {}
+    for number in range(bench.rounds):
+        seconds["torch"] += whole("-c", "import torch").seconds
+        for title, model in models.items():
+            folder = bench.scratch / f"compile-{number}-{model[0]}"
+            run = whole("-m", "modelzoo", "run", *model, "--compile_only", "-o", folder, "-c", folder / "cache")
+            seconds[title] += run.seconds
+            peaks[title] = run.peak_bytes
+            seconds[f"plan {title}"] += whole("-m", "modelzoo", "plan", *model, *grid, "-o", folder).seconds
+    for title, target in zip(models, (1.8, None), strict=True):
+        yield Measure(f"Compile {title}: time", statistics.median(seconds[title]), "s", "lower")
+        yield ratio(f"Compile {title}: over importing torch", seconds[title], seconds["torch"], "lower", target)
+        yield Measure(f"Compile {title}: peak", peaks[title] / 1e9, "GB", "lower", 2)
+        yield ratio(f"Plan 24 rows of {title}: over a compile", seconds[f"plan {title}"], seconds[title], "lower", 1.5)
 
 
 def scaling(bench: Bench) -> Iterator[Measure]:

@@ -66,11 +66,12 @@ class TextFile:
     def _decoded(self, stream: io.BufferedReader) -> io.TextIOWrapper:
         # The WHATWG decoders would take UTF-32's mark for UTF-16's. This call knows both, and guesses nothing.
         start = stream.peek(_LONGEST_MARK)
-        from bs4.dammit import EncodingDetector  # here, since it takes a fifth of a second
+        if not start[:_LONGEST_MARK].isascii():  # no mark is ASCII, and the import takes a tenth of a compile
+            from bs4.dammit import EncodingDetector
 
-        after_mark, marked_encoding = EncodingDetector.strip_byte_order_mark(start)
-        stream.read(len(start) - len(after_mark))
-        self.encoding = marked_encoding or self.encoding
+            after_mark, marked_encoding = EncodingDetector.strip_byte_order_mark(start)
+            stream.read(len(start) - len(after_mark))
+            self.encoding = marked_encoding or self.encoding
         # Undecodable bytes pass as surrogates, so that the reader can name the line and perhaps skip it.
         return io.TextIOWrapper(stream, self.encoding, "surrogateescape", self._newline)
 

@@ -15,7 +15,10 @@ from modelzoo.common.pytorch.optim.from_params import SCHEDULES, OptimizerConfig
 from modelzoo.data_preprocessing.options import TASKS, Options
 from modelzoo.device.emulator import ops
 from modelzoo.device.emulator.compiler.systems import FIGURES, SYSTEMS
+from modelzoo.device.emulator.evidence import ASSUMED, KNOWN
 from modelzoo.device.emulator.findings import CODES
+from modelzoo.device.emulator.refusals import REFUSALS
+from modelzoo.device.emulator.tracing import patterns
 from modelzoo.kit.config import DecoderConfig, DecoderData, RotaryDecoderConfig, Section, TransformerConfig
 from modelzoo.models.catalog import MODELS, model_folder
 
@@ -95,7 +98,7 @@ def flags() -> str:
 def systems() -> str:
     def cell(system: Any, figure: str) -> str:
         value = getattr(system, figure)
-        text = str(value).lower() if isinstance(value, bool) else f"{value:,}" if value < 1e6 else f"{value:.3g}"
+        text = str(value).lower() if isinstance(value, bool) else f"{value:,.6g}" if value < 1e6 else f"{value:.3g}"
         return text + " (assumed)" * (figure in system.assumed)
 
     SystemFile.model_rebuild()
@@ -113,6 +116,14 @@ def schedules() -> str:
         for name, kind in SCHEDULES.items()
     )
     return table("Schedule | Arguments", rows)
+
+
+def ops_by_evidence() -> str:
+    known = {evidence: names.split() for evidence, names in KNOWN.items()}
+    refused = {name for name in REFUSALS if "." not in name}
+    others = {name for row in ops.TABLE.values() for name in row.names.split()}.difference(refused, *known.values())
+    rows = (known | {ASSUMED: sorted(others)}).items()
+    return table("Evidence | Source | Ops", ([*evidence, code(names)] for evidence, names in rows))
 
 
 def tensorflow_ops() -> str:
@@ -151,10 +162,11 @@ TABLES: dict[str, Callable[[], str]] = {
     "flags": flags,
     "systems": systems,
     "findings": lambda: table("Code | Meaning", ([f"`{name}`", about] for name, about in CODES.items())),
-    "ops": lambda: table(
-        "Kind | Documented | Assumed",
-        ([row.about, code(row.documented.split()), code(row.assumed.split())] for row in ops.TABLE.values()),
+    "ops": ops_by_evidence,
+    "refusals": lambda: table(
+        "Op | On the hardware | Rewrite", ([f"`{op}`", one.how, one.rewrite] for op, one in REFUSALS.items())
     ),
+    "patterns": lambda: table("The port failed on | Try", patterns.PATTERNS),
 }
 if find_spec("tensorflow"):
     TABLES["tensorflow"] = tensorflow_ops

@@ -39,6 +39,9 @@ def without_garbage_collection() -> Iterator[None]:
     try:
         yield
     finally:
+        # Freezing and thawing makes them all old at once, without the search that their number would now set off.
+        gc.freeze()
+        gc.unfreeze()
         if was_enabled:
             gc.enable()
 

@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("models/*/READM
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/workflow.md", "docs/lora.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/workflow.md", "docs/lora.md", "docs/planning.md"])
 def test_the_offline_commands(page):
     blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"))
     script = "".join(block for block in blocks if not re.search(r"^make |pip install", block, re.MULTILINE))

@@ -4,17 +4,19 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import numpy as np
 import torch
 
 from modelzoo.common.pytorch.summaries import Summary
-from modelzoo.common.trainer.events import EventFile
 from modelzoo.common.trainer.results import OTHER_WEIGHTS, read_records, without_nan
 from modelzoo.console import log
 from modelzoo.files import atomic, write_text
+
+if TYPE_CHECKING:
+    from modelzoo.common.trainer.events import EventFile
 
 _FORMATS = {"loss": ".5f", "lr": ".3g", "samples_per_sec": ",.1f", "loss_scale": ".10g"}
 
@@ -32,7 +34,9 @@ class Reporter:
         self.model_dir, self.writes = model_dir, writes
         self._events: dict[str, EventFile] = {}
 
-    def _events_for(self, mode: str) -> EventFile:
+    def _events_for(self, mode: str) -> "EventFile":
+        from modelzoo.common.trainer.events import EventFile  # here, so that a compile does not load TensorBoard
+
         if mode not in self._events:
             self._events[mode] = EventFile(self.model_dir / mode)
         return self._events[mode]

@@ -252,20 +252,29 @@ def is_plain_fake(tensor: Any) -> bool:
     )
 
 
-def new_fake(
-    mode: FakeTensorMode,
-    shape: Sequence[int],
-    strides: Sequence[int],
-    offset: int,
-    dtype: torch.dtype,
-    view_of: Tensor | None = None,
-) -> Tensor:
-    """A fake CPU tensor, made without a trip through the dispatch modes."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-        if view_of is not None:
-            meta.set_(view_of.untyped_storage(), offset, shape, strides)
-        return FakeTensor(mode, meta, _CPU)
+class FakeMaker:
+    """Makes fake CPU tensors without a trip through the dispatch modes, or through `FakeTensor`'s slow constructor."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            self._attributes = vars(FakeTensor(mode, torch.empty((), device="meta"), _CPU))
+
+    def make(
+        self,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        offset: int,
+        dtype: torch.dtype,
+        view_of: Tensor | None = None,
+    ) -> Tensor:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            if view_of is not None:
+                meta.set_(view_of.untyped_storage(), offset, shape, strides)
+            fake = Tensor._make_subclass(FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=_CPU)
+        torch._C._set_warn_deprecated_on_mutable_data_ptr(fake)
+        vars(fake).update(self._attributes)
+        return fake
 
 
 def mark_as_parameter(fake: Tensor) -> None:

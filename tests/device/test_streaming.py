@@ -72,7 +72,9 @@ def test_gpt2_small_runs_whole_at_the_published_rate():
     assert plan.memory["fits"] and plan.memory["offloaded_bytes"] > 0 and plan.micro_batch_size is None
     assert plan.estimate["low"] < 494 < plan.estimate["high"]
     assert plan.estimate["tokens_per_sec"] == 2048 * plan.estimate["samples_per_sec"]
-    assert re.fullmatch(r"compute; [78]\d% of the step is in the 12 layers decoder.layers.\*", plan.estimate["bottleneck"])
+    assert re.fullmatch(
+        r"compute; [78]\d% of the step is in the 12 layers decoder.layers.\*", plan.estimate["bottleneck"]
+    )
     assert sum(plan.estimate["step_seconds"].values()) == pytest.approx(sum(turn["seconds"] for turn in plan.schedule))
 
 

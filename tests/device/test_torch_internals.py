@@ -48,12 +48,14 @@ def test_dynamos_settings():
 
 def test_new_fakes():
     mode = internals.FakeTensorMode()
-    whole = internals.new_fake(mode, (2, 3), (3, 1), 0, torch.float32)
-    row = internals.new_fake(mode, (3,), (1,), 3, torch.float32, view_of=whole)
+    fakes = internals.FakeMaker(mode)
+    whole = fakes.make((2, 3), (3, 1), 0, torch.float32)
+    row = fakes.make((3,), (1,), 3, torch.float32, view_of=whole)
     with mode:
         theirs = whole[1]
         assert (row.shape, row.stride(), row.storage_offset(), row.device) == (theirs.shape, (1,), 3, theirs.device)
         assert internals.storage_id(row) == internals.storage_id(theirs) == internals.storage_id(whole)
+        assert vars(row) == vars(theirs)
         assert internals.is_plain_fake(row) and not internals.is_plain_fake(torch.tensor(1.0))
         with Spy() as spy:
             torch.ops.prim.device(row)

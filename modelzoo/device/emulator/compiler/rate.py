@@ -20,11 +20,10 @@ class Constants(NamedTuple):
     """With the CS-3's `kernel_speed`, these are all the figures that come from published runs. None belongs to a model."""
 
     efficiency: float = 0.346  # the share of the cores' peak that a very wide matmul sustains
-    operand_flops: float = 1360  # the cost of moving one activation into or out of a matmul, which slows narrow ones
-    score_flops: float = 4900  # the cost of one score's softmax in training, which slows attention with small heads
-    floor_flops: float = (
-        3.81e12  # the cost of a matmul with a weight, however few its rows, and so a floor for each layer
-    )
+    # The next three are costs, as the FLOPs that the whole wafer could do in that time.
+    operand_flops: float = 1360  # of moving one activation into or out of a matmul, which slows narrow ones
+    score_flops: float = 4900  # of one score's softmax in training, which slows attention with small heads
+    floor_flops: float = 3.79e12  # of a matmul with a weight however few its rows, and so a floor for each layer
     full_tokens: float = 262_144  # that keep the wafer busy: the most that the real compiler has chosen at once
     pipeline_step_seconds: float = 0.00175  # the fixed cost of a pipelined step
 

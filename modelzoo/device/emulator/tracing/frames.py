@@ -33,6 +33,7 @@ _TORCH = (
 _INSTALLED = _folders(*(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")))
 
 
+@lru_cache(maxsize=4096)
 def is_model_code(file: str) -> bool:
     """Whether a finding can point here. It never points into torch, or into our layers and harness."""
     return not file.startswith(_TORCH + _OUR_CORE)
@@ -67,6 +68,7 @@ def source_among(module: str, lines: Iterable[Line]) -> Source:
     return Source(module, file, line, *next((line for line in candidates if _is_users_own(line[0])), ("", 0)))
 
 
+@lru_cache(maxsize=4096)
 def _is_users_own(file: str) -> bool:
     """Not so the code that a library generates, as for a dataclass, which has no file."""
     return not (is_installed(file) or is_ours(file) or file == "<string>")

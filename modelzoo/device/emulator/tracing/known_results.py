@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from modelzoo.device import torch_internals
-from modelzoo.device.torch_internals import FakeTensor, FakeTensorMode, storage_id
+from modelzoo.device.torch_internals import FakeMaker, FakeTensor, storage_id
 
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format})
 _NAMESPACES = ("aten", "modelzoo")  # the rule of a user's own op might read anything
@@ -36,9 +36,10 @@ class _Result(NamedTuple):
 class KnownResults:
     """Calls ops on fake tensors, and answers a repeated call with new fakes in the form of the first call's results."""
 
-    def __init__(self, fake_mode: FakeTensorMode) -> None:
-        self._fake_mode = fake_mode
+    def __init__(self, fakes: FakeMaker) -> None:
+        self._fakes = fakes
         self._known: dict[Hashable, tuple[type, list[_Result | None]]] = {}
+        self._in_place: set[Hashable] = set()  # calls that only return their first argument
 
     def call(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors: list[Tensor] = []
@@ -46,18 +47,24 @@ class KnownResults:
             key = op, torch.get_default_dtype(), _key(args, tensors), _key(tuple(kwargs.items()), tensors)
         except _Unusual:
             return op(*args, **kwargs)
+        if key in self._in_place:
+            return tensors[0]
         if known := self._known.get(key):
             container, results = known
             made = [result and self._make(result, tensors[0]) for result in results]
             return made[0] if container is FakeTensor else container(made)
 
         returned = op(*args, **kwargs)
-        if tensors and op.namespace in _NAMESPACES and not torch_internals.written_arguments(op):
+        if not tensors or op.namespace not in _NAMESPACES:
+            return returned
+        if not torch_internals.written_arguments(op):
             self._remember(key, returned, tensors)
+        elif returned is tensors[0] and op is torch.ops.aten.copy_.default:  # as autograd does with each gradient
+            self._in_place.add(key)
         return returned
 
     def _make(self, result: _Result, first: Tensor) -> Tensor:
-        return torch_internals.new_fake(self._fake_mode, *result.form, view_of=first if result.is_view else None)
+        return self._fakes.make(*result.form, view_of=first if result.is_view else None)
 
     def _remember(self, key: Hashable, returned: Any, arguments: list[Tensor]) -> None:
         outputs = returned if type(returned) in (tuple, list) else [returned]

@@ -59,6 +59,8 @@ BY_NAME = {
     "bincount": Pattern("bincount", "Compare with a buffer of the classes, convert with .float(), and sum."),
 }
 
+PATTERNS = [value for value in (*globals().values(), *BY_NAME.values()) if isinstance(value, Pattern)]  # for the manual
+
 _REDUCTIONS = ("sum", "mean", "prod", "cumsum", "amax", "amin", "max", "min")
 _PARTS = ("__getitem__", "split", "chunk", "tensor_split", "narrow", "select", "unbind", "index_select")
 _TRANSPOSES = ("t", "T", "mT", "transpose", "permute")

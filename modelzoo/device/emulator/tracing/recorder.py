@@ -56,7 +56,8 @@ class Recorder(TorchDispatchMode):
         self.backward = False
         self.guessed: Counter[Source] = Counter()
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
-        self._known_results = KnownResults(self.fake_mode)
+        self._fakes = torch_internals.FakeMaker(self.fake_mode)
+        self._known_results = KnownResults(self._fakes)
         self._guess = guess
         self._values: dict[int, int] = {}
         self._storages: dict[int, int] = {}
@@ -192,7 +193,7 @@ class Recorder(TorchDispatchMode):
         raise UntraceableOp(str(error)) from error
 
     def _fake_like(self, tensor: Tensor) -> Tensor:
-        return torch_internals.new_fake(self.fake_mode, tensor.shape, tensor.stride(), 0, tensor.dtype)
+        return self._fakes.make(tensor.shape, tensor.stride(), 0, tensor.dtype)
 
 
 def _real_ones(tensor: Tensor) -> Tensor:
