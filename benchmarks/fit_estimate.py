@@ -153,6 +153,16 @@ def main(path: str) -> None:
                 f"{run.name} on {run.target.system.name}, left out and with auto for its micro-batch: {with_auto:.2f}"
             )
 
+    print("\nIf ESM-2's micro-batch on the CS-3, which is not logged, is taken otherwise:")
+    others = [run for run in runs if (run.model.family, run.target.system.name) != ("esm", "cs3")]
+    on_auto = [run._replace(micro_batch_size="auto") for run in runs if run not in others]
+    for label, variant in (("the run left out", others), ("auto", others + on_auto)):
+        fits = held_out_fits(variant)
+        errors = error([ratio(run, fits[run.model]) for run in variant])
+        print(
+            f"  {label}: the median is {np.median(errors):.3f}x, and {sum(errors <= 1.3)} of {len(variant)} are within 1.3x"
+        )
+
     print("\nPipelined, with the constants in use:")
     for run in read_runs(path, "pipelined"):
         estimate = plan_batch(profile_of_model(run.model), run.target, run.batch_size).estimate

@@ -130,7 +130,9 @@ def _advice(best: Row, system: str, subject: Subject) -> str:
     if subject.program.is_pytorch:
         flags = " \\\n".join(f"  --set {shlex.quote(setting)}" for setting in settings)
     else:
-        flags = "\n".join(f"  {setting.partition('.')[2].replace('=', ': ', 1)}" for setting in settings)
+        steps = f", for {count(best.steps, 'step')}" if best.steps else ""
+        flags = f"  batches of {best.batch_size:,} from input_fn{steps}, with CSRunConfig(system_name={system!r})"
+        flags += f"\n  {count(best.num_csx, 'system')} on the cluster; an estimator here compiles for one"
     advice = f"The params for the best row, which is the one that ends soonest:\n{flags}"
     if best.batch_size != subject.report.batch_size or best.steps != subject.report.length.steps:
         advice += "\nThe batch or the steps differ from the params', so the learning rate and its schedule may need to change."

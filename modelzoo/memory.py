@@ -11,6 +11,7 @@ from pathlib import Path
 from modelzoo.errors import InputError, ModelZooError, RunError
 
 PROCESS_BYTES = 10**9  # about what Python, torch and a loader take
+LATER_BYTES = 4 * 10**8  # the part of that which a run imports and allocates only once it has started
 
 # torch and NumPy have no classes for these.
 _NO_MEMORY = re.compile("can't allocate memory|std::bad_alloc|CUDA out of memory|CUDA error: out of memory")
@@ -35,7 +36,7 @@ def memory_for_tensors() -> int:
     rooms = [usable_memory() - PROCESS_BYTES]
     for kind, field in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
         if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            rooms.append(limit - (_held_bytes(field) or 0))
+            rooms.append(limit - (_held_bytes(field) or 0) - LATER_BYTES)
     return max(0, min(rooms))
 
 

@@ -52,7 +52,7 @@ class Checkpointing:
         }
         self.edits = Edits(optimization, callbacks)
         self.newest = run.start.resumed.path if run.start.resumed else None
-        self.rows_at_once: int | None = None  # the pieces that each batch is cut into; None is the whole batch
+        self.rows_at_once: int | None = None  # in each piece of a batch; None is the whole batch
 
     def _takes(self, key: str) -> bool:
         return self.source is not None and key in self.run.start.states

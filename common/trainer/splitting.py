@@ -21,30 +21,26 @@ def earlier_rows(run: Run) -> EarlierRows | None:
     if any(before.get(key) != now.get(key) for key in ("batch_size", "micro_batch_size")):
         return None
     stored = checkpoint.state("run", ROWS_AT_ONCE)
-    return "as first released" if stored is None else stored or sys.maxsize
+    return "not recorded" if stored is None else stored or sys.maxsize  # which is no limit
 
 
 def explain_split(run: Run, workload: Workload, compiled: Compiled) -> None:
     """For the training step, which is the first that was compiled."""
-    rows = compiled.limits[0]
+    rows, earlier = compiled.limits[0], workload.earlier_rows
     if rows and rows != workload.asked_limit:
-        log.info("The emulator runs each batch in pieces of %s, and sums their gradients.", count(rows, "row"))
-        if workload.micro_batch_size == "disable":
-            log.warning(
-                "micro_batch_size is disable, but the whole batch does not fit in the memory here. The result is the "
-                "same only if each row's loss is independent of the other rows."
-            )
-    if rows and isinstance(workload.earlier_rows, int) and rows < min(workload.earlier_rows, _batch_size(compiled)):
+        reason = "as this run did before" if earlier in (rows, "not recorded") else "to fit in the memory here"
+        if isinstance(earlier, int) and rows < earlier:
+            reason += ", though it took more rows at once before"
         log.warning(
-            "The run took more rows at once before, which do not fit in the memory here. From now on its dropout draws "
-            "and its rounding differ from those of a run that had not been moved."
+            "The emulator runs each batch in pieces of %s, %s. That gives the whole batch's loss only if it is a mean "
+            "over independent rows, or over what the model's loss_count(batch) counts, and it changes dropout's draws. "
+            "To get the same pieces on any machine, set train_input.micro_batch_size to %d or less.",
+            count(rows, "row"),
+            reason,
+            rows,
         )
     is_split = rows or run.device.ranks.size > 1
     if is_split and any(isinstance(module, BatchNormBase) for module in run.model.modules()):
         log.warning(
             "The batch is split, so BatchNorm sees each part alone and the result differs from a whole batch's."
         )
-
-
-def _batch_size(compiled: Compiled) -> int:
-    return compiled.report.batch_size if compiled.report else 0

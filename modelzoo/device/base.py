@@ -176,13 +176,17 @@ class Device(ABC):
         """What the device knows about a value that was not finite."""
         return ""
 
+    @property
+    def memory_owner(self) -> str:
+        return self.name
+
     def explain(self, error: RuntimeError) -> RunError | None:
         """A clear error for a failure of the device itself."""
         if not isinstance(error, torch.OutOfMemoryError) and not is_out_of_memory(error):
             return None
         return RunError(
-            f"The {self.name} ran out of memory. Set micro_batch_size in train_input and eval_input, which keeps the "
-            "result. If one sample is too much, lower the sequence length or the sizes in `model`."
+            f"The {self.memory_owner} ran out of memory. Set micro_batch_size in train_input and eval_input, which "
+            "keeps a mean loss as it is. If one sample is too much, lower the sequence length or the sizes in `model`."
         )
 
     def random_state(self) -> Tensor | None:

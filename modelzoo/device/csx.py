@@ -234,12 +234,24 @@ class Emulator(Device):
         uncompiled = [contract.Contract(form, contract.first_length(form), None)]
         contract.enforce(form, self._contracts.setdefault((call.step, call.backward), uncompiled))
         if key not in self._programs:  # a micro-batch, a short last batch, or a model that has changed
-            program = self._capture(key, inputs)
+            program = self._capture_again(key, inputs, form)
             self._check_recaptured(program)
             self._remember(key, program)
         while self._retired:
             self.engine.unload(self._retired.pop())
         self._handles[key] = self.engine.load(self._programs[key].graph)
+
+    def _capture_again(self, key: ProgramKey, inputs: Inputs, form: contract.Form) -> CapturedProgram:
+        try:
+            return self._capture(key, inputs)
+        except Exception as error:
+            compiled = self._contracts[key.call.step, key.call.backward][0]
+            if (rows := compiled.rows_in(form)) < compiled.rows:
+                error.add_note(
+                    f"The step compiled for {compiled.rows} rows, and fails on a piece of {rows}. To be cut into pieces, a "
+                    "model must take any number of rows, and each tensor of a batch must have one row for each sample."
+                )
+            raise
 
     def _check_recaptured(self, program: Program) -> None:
         """Planning is slow, so it is repeated only for other weights than were planned for, which may not fit."""
@@ -340,6 +352,10 @@ class Emulator(Device):
 
     def numerics(self) -> dict[str, Any] | None:
         return self.engine.numerics() if self._has_run and self.mixed_dtype else None
+
+    @property
+    def memory_owner(self) -> str:
+        return "machine that runs the emulator"
 
     def diagnosis(self) -> str:
         report = self.engine.numerics()

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -24,7 +25,7 @@ _ATTRIBUTE = DYNAMO.removeprefix("torch.")
 class _StandIn(ModuleType):
     def __init__(self, name: str, answers: dict[str, Any]) -> None:
         super().__init__(name)
-        vars(self).update(answers)
+        vars(self).update(answers, __spec__=ModuleSpec(name, loader=None))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name not in ("__path__", "__all__"):  # `inspect` asks every module for its file

@@ -105,6 +105,13 @@ def test_a_job_of_unknown_length_has_rates_and_no_hours():
     )
 
 
+def test_a_row_keeps_its_advice_and_more_systems_must_gain_something():
+    sizes = ["--set", "model.num_hidden_layers=1"]
+    prime, even = plan("gpt3", "--params", "cerebras_gpt_6p7b", *sizes, "--batch_size", "1039,1040")
+    assert "or explore" in prime["remark"] and "is wider" in prime["remark"] and "explore" not in even["remark"]
+    assert [row["best"] for row in plan(script(), "--num_csx", "6,1")] == [False, True]
+
+
 def test_a_pipeline():
     one, two = plan("fc_mnist", "--execution_strategy", "pipeline", "--num_csx", "1,2")
     assert one["best"] and one["micro_batch_size"] is None and "runs on one system" in two["remark"]

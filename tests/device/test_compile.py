@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import FIVE, HEADS, SHARED, Line, fit, needs_shared, points, python, tiny, train
+from helpers import FIVE, HEADS, SHARED, Line, agree, fit, needs_shared, points, python, tiny, train
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -100,6 +100,77 @@ def test_a_python_draw_is_a_finding_and_an_unread_counter_is_not():
 
     assert fit(Counting, target_device="CSX", validate_only=True).report["findings"] == []
     assert [f["code"] for f in refused(Drawing)[0]] == ["python-random"]
+
+
+CALLS = [0]
+
+
+class Carrying(Line):
+    def __init__(self, params):
+        super().__init__(params)
+        self.how, self.previous, self.queue = params["how"], None, [torch.zeros(4)]
+
+    def forward(self, batch):
+        x, mean = batch[0], batch[0].mean(0)
+        if self.how == "data":
+            self.layer.weight.data = self.layer.weight.data.clamp(-0.1, 0.1)  # carried: data
+        if self.how == "list":
+            self.queue[0] = self.queue[0] + mean  # carried: list
+            x = x + self.queue[0]
+        if self.how == "unset":
+            x = x if self.previous is None else x + self.previous  # carried: unset
+            self.previous = mean
+        if self.how == "global":
+            CALLS[0] += 1
+            x = x * CALLS[0]  # carried: global
+        if self.how == "harmless":  # a cache of a constant, a tensor to look at, and a counter that is not used
+            self.previous = torch.arange(4.0) if self.previous is None else self.previous
+            self.queue[0], CALLS[0] = mean, CALLS[0] + 1
+            x = x + self.previous
+        return super().forward((x, batch[1]))
+
+
+@pytest.mark.parametrize("how", ["data", "list", "unset", "global"])
+def test_state_that_a_graph_cannot_follow_is_a_finding(how):
+    (finding,) = refused(Carrying, f"model.how={how}")[0]
+    assert finding["code"] == "frozen-value" and finding["source"].endswith(f"# carried: {how}")
+
+
+def test_state_that_changes_nothing_is_not():
+    agree(*(fit(Carrying, points, "model.how=harmless", target_device=device).losses for device in ("CSX", "CPU")))
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.script")
+@pytest.mark.parametrize("kind", ["transposed BatchNorm", "scripted"])
+def test_unusual_layers_train_as_on_the_cpu(kind):
+    class Unusual(Line):
+        def __init__(self, params):
+            super().__init__(params)
+            self.norm, self.mix = nn.BatchNorm1d(2), nn.Linear(2, 2)
+            self.mix = torch.jit.script(self.mix) if kind == "scripted" else self.mix
+
+        def forward(self, batch):
+            x = self.norm(batch[0].view(-1, 2, 2).transpose(1, 2)).transpose(1, 2)
+            return super().forward((self.mix(x).flatten(1), batch[1]))
+
+    agree(fit(Unusual, target_device="CSX").losses, fit(Unusual).losses)
+
+
+def test_a_fault_in_a_functions_backward_is_at_its_own_line():
+    class Reading(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * gradient.item()
+
+    class Using(Line):
+        def forward(self, batch):
+            return Reading.apply(super().forward(batch))
+
+    assert [finding["source"] for finding in refused(Using)[0]] == ["return gradient * gradient.item()"]
 
 
 def test_a_short_last_batch_names_drop_last(capsys):

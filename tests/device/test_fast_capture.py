@@ -77,7 +77,7 @@ def test_a_compile_command_leaves_dynamo_alone_and_says_the_same():
     "use",
     [
         "torch._dynamo.config.cache_size_limit = 3; assert torch._dynamo.config.cache_size_limit == 3",
-        "from torch._dynamo.utils import counters; assert torch.compiler.disable(lambda: 1)() == 1",
+        "import importlib.util; importlib.util.find_spec('torch._dynamo'); from torch._dynamo.utils import counters; assert torch.compiler.disable(lambda: 1)() == 1",
     ],
 )
 def test_code_that_wants_dynamo_gets_the_real_one(use):

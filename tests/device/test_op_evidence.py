@@ -184,6 +184,7 @@ def test_the_report_gives_each_op_its_evidence_and_lines(capsys):
     for op in ("topk", "tanh", "mish", "nan_to_num"):
         assert lines[used[op]["line"] - 1].endswith(f"# {used[op]['evidence']}")
         assert used[op]["file"] == __file__ and used[op]["source"]
+    assert all(entry["file"] == __file__ for entry in report["op_evidence"])
     (finding,) = report["findings"]
     assert report["ok"] and (finding["code"], finding["severity"]) == ("refused-op", "warning")
     assert re.search(

@@ -155,6 +155,23 @@ def test_a_capture_at_any_batch_size_gives_the_same_plan(model, rows):
     assert scaled.estimate["samples_per_sec"] == pytest.approx(direct.estimate["samples_per_sec"], rel=0.02)
 
 
+@pytest.mark.parametrize("rows", [2, 512])
+def test_a_sum_over_the_rows_does_not_grow_with_them(rows):
+    class Projected(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.project = nn.Parameter(torch.ones(128, 768)), nn.Linear(768, 768)
+
+        def forward(self, x):
+            return (x + self.project(self.table)).square().sum()
+
+    def flops_per_row(rows):
+        program = capture(Projected(), lambda model, x: model(x), (torch.ones(rows, 128, 768, device="meta"),), True)
+        return sum(turn.flops for turn in profile_of(program, CS2).turns)
+
+    assert flops_per_row(rows) == pytest.approx(flops_per_row(7), rel=0.1)
+
+
 # The host's split
 
 
@@ -163,7 +180,7 @@ def host(monkeypatch):
     return lambda size: monkeypatch.setattr("modelzoo.device.csx.memory_for_tensors", lambda: size)
 
 
-SMALL_HOST = 6e6  # for tiny GPT-2's weights, and a few of its rows
+SMALL_HOST = 7e6  # for tiny GPT-2's weights, and a few of its rows
 
 
 def pieces(capsys):
@@ -179,7 +196,7 @@ def test_a_small_host_trains_in_pieces_with_the_same_result(setting, host, capsy
     agree(train("gpt2", params, 5, "CSX").losses, whole)
     output = capsys.readouterr()
     assert re.search("in pieces of [234] rows", output.out) and "in micro-batches of" not in output.out
-    assert ("independent of the other rows" in output.err) == (setting == "disable")
+    assert re.search("Warning: .*only if it is a mean", output.out)
 
 
 def test_the_wafers_micro_batch_does_not_change_a_run(tmp_path, capsys):
@@ -198,7 +215,17 @@ def test_a_resumed_run_keeps_its_pieces_while_they_fit(host, capsys):
     assert pieces(capsys) == [first] == [again]
     host(0)
     assert train("gpt2", None, 5, "CSX", model_dir="moved").step == 5
-    assert "took more rows at once before" in capsys.readouterr().err
+    assert "took more rows at once before" in capsys.readouterr().out
+
+
+def test_a_model_that_cannot_take_a_piece_is_told_why(host):
+    class Fixed(Line):
+        def forward(self, batch):
+            return super().forward((batch[0].view(10, 4), batch[1]))
+
+    host(0)
+    with pytest.raises(RuntimeError, match="compiled for 10 rows, and fails on a piece of 1"):
+        fit(Fixed, target_device="CSX")
 
 
 def test_the_servers_memory_counts_and_not_the_clients(host, capsys):
@@ -207,7 +234,7 @@ def test_the_servers_memory_counts_and_not_the_clients(host, capsys):
             return (self.layer(batch[0]).expand(-1, 3_000_000).tanh().mean(1) - batch[1]).square().mean()
 
     host(0)
-    with serving("--job_memory_gb", "0.5") as (_, address):
+    with serving("--job_memory_gb", "0.6") as (_, address):
         losses = fit(Wide, points, max_steps=2, target_device="CSX", cs_ip=address).losses
     agree(losses, fit(Wide, points, max_steps=2).losses)
     assert pieces(capsys) == [5]

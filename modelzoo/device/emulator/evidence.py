@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from modelzoo.device.emulator.graph import Node
+from modelzoo.device.emulator.graph import Graph, Node
 from modelzoo.device.emulator.refusals import refusal_of
 
 
@@ -23,7 +23,7 @@ KNOWN = {
         "_adaptive_avg_pool2d _adaptive_avg_pool3d _softmax _to_copy abs acos acosh add addcdiv addcmul addmm alias "
         "alias_copy all amax amin any argmax argmin asin atan atan2 baddbmm binary_cross_entropy_with_logits cat ceil "
         "clamp_max clamp_min clone cumsum erf isinf pow prod rad2deg rsqrt rsub select select_copy softplus sort "
-        "split_with_sizes split_with_sizes_copy topk transpose transpose_copy tril triu unbind unsqueeze "
+        "split split_with_sizes split_with_sizes_copy topk transpose transpose_copy tril triu unbind unsqueeze "
         "unsqueeze_copy var"
     ),
     Evidence("confirmed", f"compiled, though only in a trivial case, in {STUDY}"): (
@@ -60,7 +60,7 @@ KNOWN = {
 _BY_NAME = {name: evidence for evidence, names in KNOWN.items() for name in names.split()}
 
 
-def evidence_of(node: Node) -> Evidence:
-    if refusal := refusal_of(node):
+def evidence_of(graph: Graph, node: Node) -> Evidence:
+    if refusal := refusal_of(graph, node):
         return Evidence("refused", f"{refusal.how}, in {STUDY}")
     return _BY_NAME.get(node.name.removesuffix("_"), ASSUMED)

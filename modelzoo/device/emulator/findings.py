@@ -19,7 +19,7 @@ CODES = {
     "host-read": "The step reads a tensor's value in Python: `item`, `float`, `if`, `tolist`, `numpy`.",
     "print-tensor": "The step prints or formats a tensor.",
     "dynamic-shape": "A result's shape depends on the data: `x[mask]`, `nonzero`, `unique`.",
-    "frozen-value": "The step changes a Python value and also uses it, so the graph keeps its first value.",
+    "frozen-value": "The step changes and uses what a graph cannot follow: a Python value, a tensor in a list, or `.data`.",
     "python-random": "The step draws from Python's or NumPy's generator, so the graph keeps the first draw.",
     "no-gradient": "A parameter gets no gradient.",
     "short-batch": "The last training batch of an epoch is smaller than the others.",

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from modelzoo.device.emulator.findings import Finding
-from modelzoo.device.emulator.graph import Graph
+from modelzoo.device.emulator.graph import Graph, Node
 from modelzoo.device.emulator.ops import kind_of
+from modelzoo.errors import InputError
 
 MicroBatchSize = int | Literal["auto", "explore", "disable"]
 
@@ -49,6 +50,8 @@ def mark_batch_axis(graph: Graph, size: int | None = None) -> BatchAxis:
     values = graph.values
     if size is None:
         size = next((values[index].shape[0] for index in graph.inputs if values[index].shape), 1)
+    if size < 1:
+        raise InputError("The first batch has no rows. Check the loader, and its batch size.")
     weights = {values[index].storage for index in graph.parameters.values()}
     buffers = {values[index].storage for index in graph.state.values()}
     gradients = {values[index].storage for index in weight_gradient_values(graph)}
@@ -59,7 +62,7 @@ def mark_batch_axis(graph: Graph, size: int | None = None) -> BatchAxis:
     def mark(index: int) -> None:
         value = values[index]
         if value.storage in from_batch:
-            batched = value.size % max(size, 1) == 0
+            batched = value.size % size == 0
         else:
             batched = value.shape[:1] == (size,) and value.storage not in from_weights
         has_axis.setdefault(value.storage, batched)  # the value that allocates a storage decides, not its views
@@ -70,7 +73,9 @@ def mark_batch_axis(graph: Graph, size: int | None = None) -> BatchAxis:
         inputs, results = node.inputs, node.results
         read = {values[index].storage for index in inputs}
         made = {values[index].storage for index in results}
-        if not from_batch.isdisjoint(read):
+        if _sums_rows_away(graph, node, size):
+            from_weights |= made
+        elif not from_batch.isdisjoint(read):
             from_batch |= made
         elif not from_weights.isdisjoint(read) and not any(has_axis.get(storage) for storage in read):
             from_weights |= made if _keeps_size(graph, inputs, results) else set()
@@ -78,6 +83,14 @@ def mark_batch_axis(graph: Graph, size: int | None = None) -> BatchAxis:
             if values[index].storage not in has_axis:
                 mark(index)
     return BatchAxis(size, frozenset(storage for storage, batched in has_axis.items() if batched))
+
+
+def _sums_rows_away(graph: Graph, node: Node, rows: int) -> bool:
+    """As the backward pass does for whatever was added to every row, such as a table of positions."""
+    if not node.backward or node.op != "aten.sum.dim_IntList" or not node.args[1] or 0 not in node.args[1]:
+        return False
+    shape = graph.values[node.inputs[0]].shape
+    return len(shape) > 1 and shape[0] == rows and rows not in shape[1:]
 
 
 def _keeps_size(graph: Graph, inputs: list[int], results: list[int]) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from modelzoo.device.emulator.graph import Node
+from modelzoo.device.emulator.graph import Graph, Node
 
 
 class Refusal(NamedTuple):
@@ -26,7 +26,7 @@ _STRIDED = Refusal(
 _BERNOULLI = Refusal(
     FAILED,
     "Write `(torch.rand_like(x) < p).to(x.dtype)`. Dropout of whole channels is "
-    "`x * F.dropout(x.new_ones(*x.shape[:2], 1, 1), p, training)`.",
+    "`x * F.dropout(x.new_ones(*x.shape[:2], 1, 1), p, training)`. For nn.Dropout, leave inplace off.",
 )
 
 # By name, or by name and overload where the op's other forms are not refused.
@@ -106,9 +106,9 @@ REFUSALS = {
 }
 
 
-def refusal_of(node: Node) -> Refusal | None:
+def refusal_of(graph: Graph, node: Node) -> Refusal | None:
     """Only forward ops were tried. What torch's CPU autograd writes says little about the vendor's backward pass."""
-    if node.backward:
+    if node.backward or (node.name == "index_select" and graph.values[node.inputs[1]].dtype != "int64"):
         return None
     _, name, overload = node.op.split(".")
     plain = name.removesuffix("_")

@@ -34,7 +34,7 @@ def check(graph: Graph, pipelined: bool) -> Iterator[Finding]:
 def check_refusals(graph: Graph) -> Iterator[Finding]:
     """These are only warnings: the emulator runs the ops, and a later release of the real compiler may."""
     for node in graph.nodes:
-        if refusal := refusal_of(node):
+        if refusal := refusal_of(graph, node):
             message = f"{node.name.removesuffix('_')} runs here, but did not compile on a real CS-3: {refusal.how}."
             yield Finding.at(node.source, "refused-op", message, refusal.rewrite, "warning", clues=refusal.clues)
 

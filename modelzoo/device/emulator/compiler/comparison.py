@@ -13,6 +13,8 @@ from modelzoo.device.emulator.compiler.step_profile import StepProfile
 from modelzoo.device.emulator.compiler.systems import System
 from modelzoo.device.emulator.compiler.target import Target
 
+NO_SOONER = 1.001  # more systems that save less than this are not better
+
 
 class Choices(NamedTuple):
     """Every combination of these is a row."""
@@ -49,7 +51,7 @@ class Row:
     checkpoint_hours: float | None = None
     best: bool = False  # the fewest hours
     cheapest: bool = False  # the fewest system-hours
-    remark: str = ""  # the basis of the range, or why the row does not fit
+    remark: str = ""  # the plan's findings and the basis of its range, or why the row does not fit
 
     def spread(self, figure: str) -> tuple[float, float, float] | None:
         """A figure, with the low and the high end of its range."""
@@ -70,7 +72,9 @@ def compare(profile: StepProfile, base: Target, choices: Choices, samples: int |
         return row.hours or 1 / (row.samples_per_sec or 1)
 
     if fitting := [row for row in rows if row.fits]:
-        min(fitting, key=lambda row: (duration(row), row.num_csx)).best = True
+        soonest = min(map(duration, fitting))
+        as_soon = [row for row in fitting if duration(row) <= soonest * NO_SOONER]
+        min(as_soon, key=lambda row: (row.num_csx, duration(row))).best = True
         min(fitting, key=lambda row: (duration(row) * row.num_csx, duration(row))).cheapest = True
     return rows
 
@@ -92,4 +96,5 @@ def _row(profile: StepProfile, target: Target, batch_size: int, length: RunLengt
         if length.steps:
             figures[f"system_hours{end}"] = figures[f"hours{end}"] * target.num_csx
     micro_batch_size = None if target.pipelined else plan.micro_batch_size or math.ceil(batch_size / target.num_csx)
-    return replace(row, fits=True, micro_batch_size=micro_batch_size, remark=rates["basis"], **figures)
+    remark = " ".join([*(f"{finding.message} {finding.fix}" for finding in plan.findings), rates["basis"]])
+    return replace(row, fits=True, micro_batch_size=micro_batch_size, remark=remark, **figures)

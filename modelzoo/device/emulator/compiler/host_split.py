@@ -13,10 +13,10 @@ from modelzoo.device.emulator.compiler.step_profile import profile_of
 from modelzoo.device.emulator.compiler.target import Target
 from modelzoo.device.emulator.program import Program
 
-ACTIVATION_SHARE = 0.6  # of the free memory. The rest is for kernels' scratch space, rounded copies and a ragged heap.
+ACTIVATION_SHARE = 0.5  # of the free memory. The rest is for kernels' scratch space, rounded copies and a ragged heap.
 
-# What a resumed run took at once. Releases that did not record it took the micro-batch of their own plan.
-EarlierRows = int | Literal["as first released"]
+# The rows that a resumed run took at once. Where its checkpoint does not say, they are the first release's micro-batch.
+EarlierRows = int | Literal["not recorded"]
 
 
 class HostMemory(NamedTuple):

@@ -41,7 +41,7 @@ class Occupancies:
     """The ways to hold a step, from the one that needs most room to the one that needs least."""
 
     resident: Occupancy  # every activation stays until its last use
-    whole_ops: Occupancy  # only what the running op reads and writes
+    whole_ops: Occupancy  # all that the running op reads and writes, as the first release planned its runs
     tiled: Occupancy
     finely_tiled: Occupancy
 

@@ -60,7 +60,7 @@ def plan_pipeline(plan: Plan, profile: StepProfile, target: Target, batch_size: 
         plan.findings.append(Finding("does-not-fit", "error", message, fix, key=STRATEGY_KEY))
         return
     if sum(kernel.parameters for kernel in kernels) > VENDOR_PARAMETER_LIMIT:
-        message = "This plan fits, but the vendor gives about a billion parameters as the limit of a pipeline."
+        message = "The vendor gives about a billion parameters as the limit of a pipeline."
         fix = "Use --execution_strategy weight_streaming."
         plan.findings.append(Finding("strategy", "warning", message, fix, key=STRATEGY_KEY))
 
@@ -74,7 +74,7 @@ def plan_pipeline(plan: Plan, profile: StepProfile, target: Target, batch_size: 
             "rectangle": part._asdict(),
             "cores": part.cores,
             "memory_bytes": round(need),
-            "load": stage / max(seconds),
+            "load": stage / (max(seconds) or 1),
         }
     plan.memory["cores_used"] = sum(part.cores for part in placed) * len(plan.replicas)
     link = batch_size * plan.memory["sample_bytes"] / system.link_bytes_per_sec

@@ -29,7 +29,7 @@ class Constants(NamedTuple):
 
 
 FITTED = Constants()
-_DEMANDS = [field.name for field in fields(Turn)][3:]
+_DEMANDS = [field.name for field in fields(Turn) if field.name not in ("layer", "backward", "positions")]
 
 
 class Times(NamedTuple):

@@ -9,7 +9,7 @@ from modelzoo.device.emulator.compiler.page_parts import table
 from modelzoo.device.emulator.compiler.report_text import ReportFields, facts, short_path, verdict
 from modelzoo.device.emulator.compiler.systems import FIGURES
 from modelzoo.device.emulator.compiler.turns import layer_group
-from modelzoo.device.emulator.compiler.units import in_units
+from modelzoo.device.emulator.compiler.units import in_units, rounded
 
 _COLOURS = {
     "matmul": "#3b6fb6", "attention": "#e08a2e", "convolution": "#2a9d8f", "embedding": "#8e63b5", "norm": "#6aa84f",
@@ -82,7 +82,9 @@ def _timeline(report: ReportFields) -> str:
             )
         )
     axes = f"<text x=64 y=20 text-anchor=end>{in_units(top)}</text><text x=64 y=215 text-anchor=end>0</text>"
-    axes += f"<text x=70 y=235>0</text><text x=990 y=235 text-anchor=end>{total * 1000:.3g} ms, estimated</text>"
+    axes += (
+        f"<text x=70 y=235>0</text><text x=990 y=235 text-anchor=end>{rounded(total * 1000, 3)} ms, estimated</text>"
+    )
     if available <= top:
         y = 215 - 200 * available / top
         axes += f"<path d='M70 {y:.1f}H990'/><text x=990 y={y - 4:.1f} text-anchor=end>the wafer's memory</text>"

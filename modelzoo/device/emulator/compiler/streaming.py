@@ -61,17 +61,25 @@ def _too_large(profile: StepProfile, target: Target, batch_size: int, sizes: Mic
         fix = f"Set micro_batch_size to auto, or to {sizes.most_rows} or less; or use --num_csx {systems}."
         return Finding.at(source, "does-not-fit", message, fix, key=_size_key(profile))
 
-    excess = sizes.occupancy(1).at(1).max() / system.memory_bytes
+    one_row = sizes.occupancy(1)
+    excess = one_row.at(1).max() / system.memory_bytes
     if not target.mixed_dtype and excess <= 2:
         fix = "It would fit in 16 bits: set model.mixed_precision to true."
         return Finding.at(source, "does-not-fit", message, fix, key="model.mixed_precision")
-    fix = (
-        f"Make what this line works on {math.ceil(10 * excess) / 10:.1f} times smaller: a shorter sequence, a smaller "
-    )
-    fix += "image, fewer channels."
+    room = system.memory_bytes - one_row.at(0)  # for what grows with a sample
+    if room.min() <= 0:
+        fix = (
+            f"Its weights, or what it makes whatever the batch, are too large. Make the layer {_times(excess)} smaller."
+        )
+        return Finding.at(source, "does-not-fit", message, fix)
+    fix = f"Make a sample {_times((one_row.per_row / room).max())} smaller: a shorter sequence, or a smaller image."
     tokens = profile.traits.tokens
     clues = (f"*length={tokens}", f"*position*={tokens}") if tokens else ("crop_size=*", "image_shape=*")
     return Finding.at(source, "does-not-fit", message, fix, clues=clues)
+
+
+def _times(factor: float) -> str:
+    return f"{math.ceil(10 * factor) / 10:.1f} times"
 
 
 def _advice(profile: StepProfile, sizes: MicroBatches, rows: int) -> Iterator[Finding]:
@@ -109,8 +117,8 @@ def _estimate(profile: StepProfile, target: Target, batch_size: int, sizes: Micr
     seconds = StepSeconds(*(float(part.sum()) for part in times))
     link = table.link_seconds(np.array([rows]), np.array([sizes.offloads(rows)]), target)[0] @ table.repeats
     demand = Demand(table.peak_seconds(sizes.share, target), float(link) * sizes.share / rows, pipelined=False)
-    is_floor_bound = seconds.fixed > sum(seconds) / 2
-    uncertainty = streaming_uncertainty(profile.traits, target, profile.program.training, is_floor_bound)
+    mostly_waits = seconds.compute < sum(seconds) / 2
+    uncertainty = streaming_uncertainty(profile.traits, target, profile.program.training, mostly_waits)
     return estimate(seconds, demand, batch_size, profile.traits.tokens, _bottleneck(profile, times), uncertainty)
 
 

@@ -31,9 +31,9 @@ class Uncertainty(NamedTuple):
 PIPELINE = Uncertainty(PIPELINED, "There is too little public data to validate the pipeline estimate.")
 
 
-def streaming_uncertainty(traits: Traits, target: Target, training: bool, is_floor_bound: bool) -> Uncertainty:
+def streaming_uncertainty(traits: Traits, target: Target, training: bool, mostly_waits: bool) -> Uncertainty:
     unlike = list(_other_kind(traits))
-    beyond = [*([] if unlike else _other_size(traits)), *_other_run(traits, target, training, is_floor_bound)]
+    beyond = [*([] if unlike else _other_size(traits)), *_other_run(traits, target, training, mostly_waits)]
     if not unlike and not beyond:
         return Uncertainty(LIKE_MEASURED, "Nine in ten published runs of such transformers lie in this range.")
     reasons = "; ".join(unlike + beyond)
@@ -61,7 +61,7 @@ def _other_size(traits: Traits) -> Iterator[str]:
         yield f"a sample has {traits.positions:,.0f} tokens, and they had {POSITIONS[0]} to {POSITIONS[1]:,}"
 
 
-def _other_run(traits: Traits, target: Target, training: bool, is_floor_bound: bool) -> Iterator[str]:
+def _other_run(traits: Traits, target: Target, training: bool, mostly_waits: bool) -> Iterator[str]:
     if not training:
         yield "they trained, and this step does not"
     elif traits.trained_share < 0.5:
@@ -72,8 +72,8 @@ def _other_run(traits: Traits, target: Target, training: bool, is_floor_bound: b
         yield f"they used {MOST_SYSTEMS} systems at most"
     if not any(_same_wafer(target.system, SYSTEMS[name]) for name in ("cs2", "cs3")):
         yield f"none was on {target.system.name}"
-    if is_floor_bound:
-        yield "the layers' floor takes most of this step, and it varies most between runs"
+    if mostly_waits:
+        yield "most of this step is the layers' floor or the wait for the link, which are least certain"
 
 
 def _same_wafer(system: System, measured: System) -> bool:

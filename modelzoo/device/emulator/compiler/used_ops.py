@@ -28,12 +28,14 @@ class UsedOp(NamedTuple):
 
 
 def used_ops(programs: Sequence[Program]) -> tuple[UsedOp, ...]:
-    """By name. An op without a kernel is not among them: it is an error."""
+    """By name. Left out are ops without a kernel, which are errors, and those by which autograd and the harness keep sums."""
     places: dict[tuple[str, Evidence], dict[tuple[str, int], None]] = {}
     for program in programs:
         for graph in program.graphs:
             for node in filter(kind_of, graph.nodes):
-                evidence = evidence_of(node) if program.is_pytorch else ASSUMED
+                if program.is_pytorch and not node.source.file:
+                    continue
+                evidence = evidence_of(graph, node) if program.is_pytorch else ASSUMED
                 lines = places.setdefault((node.name.removesuffix("_"), evidence), {})
                 if node.source.file:
                     lines[node.source.users_line] = None

@@ -73,7 +73,7 @@ class Executor:
         variable = [(position, argument) for position, argument in enumerate(node.args) if not constant(argument)]
         reads = () if kind_of(node) == "view" else node.inputs
         return _Instruction(
-            op=self._elsewhere(node) if self.device.type == "cuda" else resolve(node.op),
+            op=self._laying_out(node) if self._may_lay_out_otherwise(node) else resolve(node.op),
             args=[decode(argument, [], self.device) if constant(argument) else argument for argument in node.args],
             tensor_args=[(position, arg["value"]) for position, arg in variable if isinstance(arg, dict)],
             nested_args=[position for position, argument in variable if isinstance(argument, list)],
@@ -85,16 +85,21 @@ class Executor:
             dead=[],
         )
 
-    def _elsewhere(self, node: Node) -> Callable[..., Any]:
-        """A graph is captured for the CPU: its views count on the CPU's layouts, and its draws on the CPU's generator."""
+    def _may_lay_out_otherwise(self, node: Node) -> bool:
+        """Even on the CPU, BatchNorm lays out the result for a transposed input otherwise than fake tensors expect."""
+        return self.device.type == "cuda" or (self.device.type == "cpu" and "batch_norm" in node.name)
+
+    def _laying_out(self, node: Node) -> Callable[..., Any]:
+        """A graph's views count on the layouts of its capture, and its draws on the CPU's generator."""
         op, draws = resolve(node.op), kind_of(node) == "random" or node.name == "native_dropout"
 
         def laid_out(tensor: Any, output: int | None) -> Any:
             value = None if output is None else self.graph.values[output]
             if (
                 value is None
+                or tensor is None  # a gradient that was not asked for
                 or tuple(tensor.shape) != value.shape
-                or (tensor.is_cuda and tensor.stride() == value.strides)
+                or (tensor.device.type == self.device.type and tensor.stride() == value.strides)
             ):
                 return tensor
             return torch.empty_strided(value.shape, value.strides, dtype=tensor.dtype, device=self.device).copy_(tensor)

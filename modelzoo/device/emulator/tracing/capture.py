@@ -5,7 +5,7 @@ A model on the meta device captures as well as a real one, so compiling needs no
 
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,7 +20,8 @@ from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.graph import Graph, Source
 from modelzoo.device.emulator.program import Program, mark_batch_axis
 from modelzoo.device.emulator.slots import tensor_slots
-from modelzoo.device.emulator.tracing import frozen
+from modelzoo.device.emulator.tracing import carried, frozen
+from modelzoo.device.emulator.tracing.fingerprint import Fingerprint
 from modelzoo.device.emulator.tracing.frames import Line, is_installed, is_ours, source_among
 from modelzoo.device.emulator.tracing.hooks import tracing
 from modelzoo.device.emulator.tracing.recorder import Recorder, UntraceableOp
@@ -53,6 +54,7 @@ class _Trace:
     leaves: list[object] = field(default_factory=list)
     nesting: TreeSpec | None = None
     changed: dict[frozen.Place, float] = field(default_factory=dict)  # the Python numbers that the step set
+    keeps_tensors: bool = False  # whether it left any in a list or a dict, or in an attribute that had none
 
 
 def capture(
@@ -68,6 +70,7 @@ def capture(
     lines that use them. `batch_size` is by default the length of the first input.
     """
     with frozen.host_randomness_kept() as drew:
+        globals_changed = _watch_globals(model, step)
         first = _trace(model, step, inputs, backward)
         graph, findings = first.recorder.graph, first.recorder.findings
         remarks = first.recorder.remarks
@@ -79,8 +82,10 @@ def capture(
             remarks += second.remarks
             trained |= second.graph.gradients.keys()
             other_arms = second.graph if first.recorder.guessed else None
-        if first.changed and not findings:
+        if not findings and (first.changed or globals_changed()):
             findings += _used_unseen(model, step, inputs, backward, first)
+        if not findings and first.keeps_tensors:
+            findings += _trace(model, step, inputs, backward, twice=True).recorder.findings
     if graph.loss_scale is not None:
         findings += without_gradient(model, trained)
     return CapturedProgram(
@@ -94,12 +99,20 @@ def capture(
     )
 
 
+def _watch_globals(model: nn.Module, step: Step) -> Callable[[], bool]:
+    """A test of whether Python state outside the model has changed. Our own models keep none, and are spared the search."""
+    if all(type(module).__module__.startswith(("modelzoo.", "torch.")) for module in model.modules()):
+        return lambda: False
+    before = Fingerprint(model, [step])
+    return lambda: Fingerprint(model, [step]) != before
+
+
 def _used_unseen(model: nn.Module, step: Step, inputs: Inputs, backward: bool, first: _Trace) -> list[Finding]:
-    """A counter that passed through `math` escapes the watch, but then the next step's graph differs."""
+    """A counter that is global, or passes through `math`, escapes the watch, but then the next step's graph differs."""
     following = _trace(model, step, inputs, backward, preset=first.changed)
     for ours, theirs in zip(first.recorder.graph.nodes, following.recorder.graph.nodes, strict=False):
         if ours != theirs:
-            return [frozen.frozen_finding(ours.source, next(iter(first.changed)))]
+            return [frozen.frozen_finding(ours.source, next(iter(first.changed), None))]
     return []
 
 
@@ -112,8 +125,12 @@ def _trace(
     watch: dict[frozen.Place, float] | None = None,
     watch_draws: bool = False,
     preset: dict[frozen.Place, float] | None = None,
+    twice: bool = False,
 ) -> _Trace:
-    """Uses of the numbers in `watch` are reported. Those in `preset` start at the given values."""
+    """Uses of the numbers in `watch` are reported. Those in `preset` start at the given values.
+
+    With `twice` the step runs again, to report what it reads of the tensors that its first run left behind.
+    """
     recorder = Recorder(guess)
     graph = recorder.graph
     result = _Trace(recorder)
@@ -128,6 +145,7 @@ def _trace(
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "Converting a tensor with requires_grad")  # it is a finding already
         stand_ins = _swap_in_fakes(model, recorder)
+        kept_before = carried.kept_tensors(model, stand_ins)
         watching = {place: frozen.watched(before[place], partial(report_use, place)) for place in watch or ()}
         for (path, name), value in (preset or watching).items():
             vars(model.get_submodule(path))[name] = value
@@ -139,7 +157,11 @@ def _trace(
                 if watch_draws:
                     watchers.enter_context(frozen.reporting_host_randomness(recorder))
                 output = step(model, *inputs)
-                if backward:
+                if twice:
+                    recorder.findings += carried.read_by_next_step(
+                        model, recorder, stand_ins, lambda: step(model, *inputs)
+                    )
+                elif backward:
                     _differentiate(output, {name: stand_ins[name] for name in graph.parameters}, recorder)
         except Exception as error:
             if not (recorder.findings or guess or _about_tracing(error) or _raised_in_a_library(error)):
@@ -157,6 +179,7 @@ def _trace(
                         recorder.findings.append(frozen.frozen_finding(_maker(graph, name), (place[0], place[1])))
             used = {*graph.outputs, *graph.rebound.values(), *(value for node in graph.nodes for value in node.inputs)}
             graph.state = {name: value for name, value in graph.state.items() if value in used}
+        result.keeps_tensors = carried.kept_tensors(model, stand_ins).keys() != kept_before.keys()
         after = {} if watch else frozen.python_values(model)
     result.changed = {place: value for place, value in after.items() if before.get(place, value) != value}
     return result
@@ -172,9 +195,15 @@ def _restoring(model: nn.Module) -> Iterator[None]:
     holders: list[Any] = [vars(module) for module in model.modules()]
     holders += [value for attributes in holders for value in attributes.values() if isinstance(value, dict | list)]
     saved = [holder.copy() for holder in holders]
+    # A scripted module keeps its tensors in C++, behind holders that only look like dicts.
+    scripted = [
+        (holder, key, holder[key]) for holder, key in tensor_slots(model).values() if not isinstance(holder, dict)
+    ]
     try:
         yield
     finally:
+        for holder, key, tensor in scripted:
+            holder[key] = tensor
         for holder, content in zip(holders, saved, strict=True):
             holder.clear()
             (holder.update if isinstance(holder, dict) else holder.extend)(content)

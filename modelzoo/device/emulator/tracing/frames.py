@@ -23,6 +23,7 @@ def _folders(*paths: Path) -> tuple[str, ...]:
 
 _PACKAGE = Path(modelzoo.__file__).parent
 _OUR_CORE = _folders(_PACKAGE / "device", _PACKAGE / "common")
+_OUR_LAYERS = _folders(_PACKAGE / "common" / "pytorch")
 _OUR_MODELS = _folders(_PACKAGE / "models", _PACKAGE / "kit")
 _TORCH = (
     *_folders(Path(torch.__file__).parent, Path(numpy.__file__).parent),
@@ -35,7 +36,7 @@ _INSTALLED = _folders(*(Path(sysconfig.get_path(name)) for name in ("stdlib", "p
 
 @lru_cache(maxsize=4096)
 def is_model_code(file: str) -> bool:
-    """Whether a finding can point here. It never points into torch, or into our layers and harness."""
+    """Whether a finding should point here, rather than into torch, or into our layers and harness."""
     return not file.startswith(_TORCH + _OUR_CORE)
 
 
@@ -61,14 +62,20 @@ def lines_above(frame: FrameType | None, stop: FrameType | None = None) -> Itera
 
 def source_among(module: str, lines: Iterable[Line]) -> Source:
     """The innermost line of model code. If that is a library's, or a reference model's, also the user's own above it."""
-    candidates = (line for line in lines if is_model_code(line[0]))
-    file, line = next(candidates, ("", 0))
-    if not file or _is_users_own(file):
+    remaining, in_our_layers = iter(lines), ("", 0)
+    for file, line in remaining:
+        if is_model_code(file):
+            break
+        if not in_our_layers[0] and file.startswith(_OUR_LAYERS):
+            in_our_layers = file, line
+    else:  # as for the loss of a `LanguageModel`, whose `forward` is inherited
+        return Source(module, *in_our_layers)
+    if _is_users_own(file):
         return Source(module, file, line)
-    return Source(module, file, line, *next((line for line in candidates if _is_users_own(line[0])), ("", 0)))
+    return Source(module, file, line, *next((one for one in remaining if _is_users_own(one[0])), ("", 0)))
 
 
 @lru_cache(maxsize=4096)
 def _is_users_own(file: str) -> bool:
     """Not so the code that a library generates, as for a dataclass, which has no file."""
-    return not (is_installed(file) or is_ours(file) or file == "<string>")
+    return is_model_code(file) and not (is_installed(file) or is_ours(file) or file == "<string>")

@@ -55,8 +55,9 @@ def watched(number: Any, on_use: Callable[[], None]) -> Any:
     return type("Watched", (base,), {**members, "__hash__": base.__hash__, "on_use": staticmethod(on_use)})(number)
 
 
-def frozen_finding(source: Source, place: Place) -> Finding:
-    message = f"self.{place[1]} is a Python value that the step changes and uses; the graph would keep its first value."
+def frozen_finding(source: Source, place: Place | None) -> Finding:
+    name = f"self.{place[1]}" if place else "A global"
+    message = f"{name} is a Python value that the step changes and uses; the graph would keep its first value."
     fix = "Keep it in a buffer (register_buffer), update it in place, and branch with torch.where."
     return Finding.at(source, "frozen-value", message, fix)
 

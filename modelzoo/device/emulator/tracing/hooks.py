@@ -93,6 +93,10 @@ class _Calls(TorchFunctionMode):
                 return self.printed()
             if name in ("numpy", "__array__", "tolist"):
                 return self.read(tensor, name)
+        attribute = getattr(getattr(func, "__self__", None), "__name__", "")  # of a property, as for `weight.T`
+        if name == "__set__" and attribute == "data":
+            message = "The step assigns to a tensor's .data, which a graph cannot follow: it would keep the old value."
+            return self.recorder.report("frozen-value", message, "Write into it instead: tensor.data.copy_(value).")
         call = partial(func, *args, **(kwargs or {}))
         if name == "lstm":  # torch would give the whole layer to oneDNN, on a host that has it
             call = partial(_without_onednn, call)
@@ -100,8 +104,7 @@ class _Calls(TorchFunctionMode):
             return call()
         if name == "cpu" or (name == "to" and "cpu" in filter(_is_text, (*args, *(kwargs or {}).values()))):
             self.moved_to_cpu()
-        property_name = getattr(getattr(func, "__self__", None), "__name__", "")  # as for `weight.T`
-        return self.patterns.see(property_name if name == "__get__" else name, call, args, kwargs or {})
+        return self.patterns.see(attribute if name == "__get__" else name, call, args, kwargs or {})
 
     def moved_to_cpu(self) -> None:
         message = "Moving a tensor to the CPU in the step does nothing here, but a real CS-3's client refused it."

@@ -14,7 +14,7 @@ from modelzoo.device.emulator.arguments import encode, torch_name, with_tensors
 from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.graph import Graph, Node, Source, Value
 from modelzoo.device.emulator.ops import has_kernel
-from modelzoo.device.emulator.tracing.frames import lines_above, source_among
+from modelzoo.device.emulator.tracing.frames import is_model_code, lines_above, source_among
 from modelzoo.device.emulator.tracing.known_results import KnownResults
 from modelzoo.device.torch_internals import (
     DataDependentOutputException,
@@ -105,7 +105,9 @@ class Recorder(TorchDispatchMode):
     def source(self) -> Source:
         """The line of model code that is running; in the backward pass, that of the op being differentiated."""
         if self.backward and (node := torch_internals.running_autograd_node()) is not None and not self.modules:
-            return self._forward_sources.get(node, Source())
+            forward = self._forward_sources.get(node, Source())
+            own = self.source_of(sys._getframe(1))  # in the `backward` of an autograd function
+            return own._replace(module=forward.module) if own.file and is_model_code(own.file) else forward
         return self.source_of(sys._getframe(1))
 
     def source_of(self, frame: FrameType) -> Source:
