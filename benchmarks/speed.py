@@ -116,6 +116,17 @@ def emulator(bench: Bench) -> Iterator[Measure]:
     yield ratio("Emulated step over the CPU's: cbfloat16", narrow.seconds, cpu.seconds, "lower", 1.8)
 
 
+def sparsity(bench: Bench) -> Iterator[Measure]:
+    """Between its updates, which the vendor's files make every 100 steps or more, RigL's step is the static one."""
+    contenders = {"dense": bench.ours("gpt_small"), "static": bench.ours("gpt_small", "sparsity=0.75")}
+    contenders["RigL"] = bench.ours("gpt_small", "sparsity={algorithm: rigl, sparsity: 0.75, update: {freq: 1}}")
+    dense, static, updating = contest(contenders, bench.rounds).values()
+    yield ratio("Sparse step over the dense one", static.seconds, dense.seconds, "lower", 1.1)
+    yield ratio("Step with an update of RigL's over the dense one", updating.seconds, dense.seconds, "lower")
+    yield _memory("Sparse memory over the dense: static", static, dense, 1.15)
+    yield _memory("Sparse memory over the dense: RigL", updating, dense, 1.15)
+
+
 def estimator(bench: Bench) -> Iterator[Measure]:
     """The template's whole training step, with its input, by TensorFlow's kernels and by the emulator's."""
 

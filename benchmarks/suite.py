@@ -23,6 +23,7 @@ GROUPS: dict[str, Callable[[speed.Bench], Iterable[Measure]]] = {
     "generation": speed.generation,
     "start_up": speed.start_up,
     "emulator": speed.emulator,
+    "sparsity": speed.sparsity,
     "estimator": speed.estimator,
     "disk_store": speed.disk_store,
     "starting_memory": speed.starting_memory,

@@ -17,6 +17,7 @@ class PlanRequest(NamedTuple):
     systems: Sequence[str] = ()
     num_csx: Sequence[int] = ()
     batch_sizes: Sequence[int] = ()
+    sparsities: Sequence[float] = ()
     checkpoint_seconds: float | None = None
     when_done: Callable[[], None] = lambda: None  # the command ends the user's script here
 

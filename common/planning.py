@@ -2,6 +2,7 @@
 
 import math
 import shlex
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -26,6 +27,7 @@ class Subject(NamedTuple):
     report: Report  # from validating it; it has the target and the length of the job
     system: str  # as the params name it
     other_ends: tuple[str, ...] = ()  # the keys beside max_steps that would stop the run
+    masked: Mapping[str, float] = {}  # the share of each weight that has a mask, or would have one under --sparsity
 
 
 def plan(request: PlanRequest, subject: Subject, model_dir: Path) -> None:
@@ -37,7 +39,10 @@ def plan(request: PlanRequest, subject: Subject, model_dir: Path) -> None:
     tokens = profile.traits.tokens
     systems = _systems(request, subject)
     choices = Choices(
-        list(systems.values()), request.num_csx or [report.target.num_csx], request.batch_sizes or [program.batch.size]
+        list(systems.values()),
+        request.num_csx or [report.target.num_csx],
+        request.batch_sizes or [program.batch.size],
+        _sparsities(request, subject),
     )
     samples = _samples(request, report, tokens)
     rows = compare(profile, report.target, choices, samples, report.length)
@@ -74,6 +79,22 @@ def _systems(request: PlanRequest, subject: Subject) -> dict[str, System]:
         return systems
     seconds = request.checkpoint_seconds
     return {name: replace(system, checkpoint_seconds_per_billion=seconds) for name, system in systems.items()}
+
+
+def _sparsities(request: PlanRequest, subject: Subject) -> dict[float, Mapping[str, float]]:
+    if not request.sparsities:
+        return {_own_sparsity(subject): subject.program.zeros}
+    if any(request.sparsities) and not subject.masked:
+        raise InputError("--sparsity: only a PyTorch model can be sparse here. Leave the flag out.")
+    return {level: {name: level * share for name, share in subject.masked.items()} for level in request.sparsities}
+
+
+def _own_sparsity(subject: Subject) -> float:
+    """The params': the mean over the masked weights and over the run."""
+    graph, zeros = subject.program.graph, subject.program.zeros
+    sizes = {name: graph.values[value].size for name, value in graph.parameters.items() if name in zeros}
+    masked = sum(size * subject.masked[name] for name, size in sizes.items())
+    return round(sum(size * zeros[name] for name, size in sizes.items()) / masked, 6) if masked else 0.0
 
 
 def _samples(request: PlanRequest, report: Report, tokens_per_sample: int | None) -> int | None:
@@ -127,6 +148,8 @@ def _advice(best: Row, system: str, subject: Subject) -> str:
     }
     settings = [f"{key}={value}" for key, value in keys.items() if value is not None]
     settings += [f"runconfig.{key}=null" for key in subject.other_ends if best.steps]
+    if best.sparsity != _own_sparsity(subject):
+        settings.append(f"sparsity.sparsity={best.sparsity}" if best.sparsity else "sparsity=null")
     if subject.program.is_pytorch:
         flags = " \\\n".join(f"  --set {shlex.quote(setting)}" for setting in settings)
     else:

@@ -1,7 +1,7 @@
 """Features crossed in pairs: every two values of different axes meet in some run, which must agree with a plain one.
 
 To cover a new feature, add a value or an axis to `AXES`, say in `configure` what it sets, and list in `IMPOSSIBLE` what
-it cannot meet. The plain run has the first value of every axis but the model and LoRA.
+it cannot meet. The plain run has the first value of every axis but the model, LoRA and sparsity.
 """
 
 import itertools
@@ -33,6 +33,7 @@ AXES = {
     "other_label_order": [False, True],
     "packed": [False, True],
     "lora": [False, True],
+    "sparsity": [False, True],
 }
 IMPOSSIBLE = [
     {"precision": "cbfloat16", "device": "CPU"},  # only the emulator has the format
@@ -57,15 +58,33 @@ def pairs_in(values):
     return set(itertools.combinations(zip(AXES, values, strict=True), 2))
 
 
+def completed(chosen, values=()):
+    """The first possible row that has the `chosen` values of some axes, or None."""
+    if len(values) == len(AXES):
+        return values
+    axis = list(AXES)[len(values)]
+    for value in [chosen[axis]] if axis in chosen else AXES[axis]:
+        partial = dict(zip(AXES, (*values, value), strict=False)) | chosen
+        if not any(pair.items() <= partial.items() for pair in IMPOSSIBLE) and (
+            row := completed(chosen, (*values, value))
+        ):
+            return row
+    return None
+
+
 def all_pairs():
     """allpairspy may stop early when it has a filter, so add rows until every possible pair is in one."""
     rows = [tuple(values) for values in AllPairs(list(AXES.values()), filter_func=is_possible)]
+    settings = [(axis, value) for axis, values in AXES.items() for value in values]
+    pairs = [pair for pair in itertools.combinations(settings, 2) if pair[0][0] != pair[1][0]]
     covered = set().union(*map(pairs_in, rows))
-    others = {values: pairs_in(values) - covered for values in filter(is_possible, itertools.product(*AXES.values()))}
-    while any(others.values()):
-        rows.append(max(others, key=lambda values: len(others[values])))
-        gained = others[rows[-1]]
-        others = {values: pairs - gained for values, pairs in others.items() if pairs}
+    while missing := [pair for pair in pairs if pair not in covered and completed(dict(pair))]:
+        chosen = {}
+        for pair in map(dict, missing):
+            if chosen | pair == pair | chosen and completed(chosen | pair):
+                chosen |= pair
+        rows.append(completed(chosen))
+        covered |= pairs_in(rows[-1])
     return [dict(zip(AXES, values, strict=True)) for values in rows]
 
 
@@ -98,6 +117,13 @@ def configure(lab, row, batch_size, address=None):
         params["model"]["lora_params"] = {"r": 2, "alpha": 4} | (
             {"target_modules": ["Conv2d"]} if job.model == "unet" else {}
         )
+    if row["sparsity"]:  # it grows at random and drops nothing, so that rounding cannot tip a weight in or out
+        params["sparsity"] = {
+            "algorithm": "set",
+            "sparsity": [0.1, 0.05],
+            "drop_fraction": 0,
+            "update": {"steps": [0, 3]},
+        }
     params["train_input"]["batch_size"] = batch_size
     start = lab.exported(job) if row["from_hugging_face"] else lab.trained(job)
     params["runconfig"] |= {"checkpoint_path": start, "load_checkpoint_states": "model", "max_steps": STEPS}
@@ -122,8 +148,8 @@ def plain_row(job):
 
 
 @cache
-def plain_run(lab, job, batch_size, lora):
-    return lab.run(job, configure(lab, plain_row(job) | {"lora": lora}, batch_size))
+def plain_run(lab, job, batch_size, lora, sparsity):
+    return lab.run(job, configure(lab, plain_row(job) | {"lora": lora, "sparsity": sparsity}, batch_size))
 
 
 def weights(checkpoint):
@@ -141,7 +167,10 @@ def test_a_run_agrees_with_the_plain_one(lab, address, row, monkeypatch):
         monkeypatch.setattr("modelzoo.device.csx.memory_for_tensors", lambda: 0)
     if row["resumed"]:
         assert lab.run(job, params, model_dir=model_dir, max_steps=CUT).step == CUT
-    found, plain = lab.run(job, params, model_dir=model_dir), plain_run(lab, job, batch_size, row["lora"])
+    found, plain = (
+        lab.run(job, params, model_dir=model_dir),
+        plain_run(lab, job, batch_size, row["lora"], row["sparsity"]),
+    )
 
     assert len(found.losses) == STEPS and found.losses == pytest.approx(plain.losses, rel=tolerance)
     start, end = weights(lab.trained(job)), weights(plain.checkpoint)

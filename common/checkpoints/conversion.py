@@ -38,6 +38,7 @@ class Names:
     tidy: Mapping[str, str] = field(default_factory=dict)  # substitutions that bring their spellings to one
     ignored: str = "$^"  # their copies and constants
     heads: str | None = None  # the key in their config.json that counts those heads
+    also: Mapping[str, str] = field(default_factory=dict)  # substitutions that give other spellings of their names
 
     def _rows(self) -> Iterator[tuple[str, tuple[str, ...]]]:
         return ((ours, (theirs,) if isinstance(theirs, str) else theirs) for ours, theirs in self.table.items())
@@ -68,11 +69,26 @@ class Names:
 
     def theirs(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
         """One of our weights under their names, as views of it."""
+        if not (names := self.their_names(name)):
+            raise InputError(
+                f"The weight {name} has no counterpart in transformers. Add it to the table in convert.py."
+            )
+        parts = zip(names, tensor.chunk(len(names)), strict=True)
+        return {key: part.T if re.search(self.transposed, key) else part for key, part in parts}
+
+    def their_names(self, name: str) -> list[str]:
+        """For one of our weights: one name, several if it stacks theirs, or none if the table lacks it."""
         for ours, theirs in self._rows():
             if names := [renamed for pattern in theirs if (renamed := _rename(name, ours, pattern))]:
-                parts = zip(names, tensor.chunk(len(names)), strict=True)
-                return {key: part.T if re.search(self.transposed, key) else part for key, part in parts}
-        raise InputError(f"The weight {name} has no counterpart in transformers. Add it to the table in convert.py.")
+                return names
+        return []
+
+    def spellings(self, their_name: str) -> list[str]:
+        """The name, and then each that `also` makes of it."""
+        names = [their_name]
+        for pattern, replacement in self.also.items():
+            names += [re.sub(pattern, replacement, name) for name in names if re.search(pattern, name)]
+        return names
 
 
 @dataclass(frozen=True)
@@ -150,6 +166,28 @@ class Converted:
             return read[theirs]().unflatten(0, (self._heads, shares, -1))[:, place].flatten(0, 1)
         parts = [read[theirs]().T if transposed else read[theirs]() for _, transposed, theirs in self._parts[name]]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    @property
+    def masked_rows(self) -> dict[str, list[tuple[int, int]]]:
+        """Of each of our weights that has masks, the start and the stop of the rows that each is for."""
+        rows = {
+            ours: [span for theirs, span in self._spans(ours) if theirs in self.foreign.masks] for ours in self._parts
+        }
+        return {ours: spans for ours, spans in rows.items() if spans}
+
+    def mask(self, name: str) -> Tensor:
+        mask = torch.ones(self.shapes[name], dtype=torch.bool)
+        for theirs, (start, stop) in self._spans(name):
+            if theirs in self.foreign.masks:
+                mask[start:stop] = self.foreign.masks[theirs]()
+        return mask
+
+    def _spans(self, name: str) -> Iterator[tuple[str, tuple[int, int]]]:
+        start = 0
+        for _, _, theirs in self._parts[name]:
+            rows = (*self.foreign.shapes[theirs], 1)[0]
+            yield theirs, (start, start + rows)
+            start += rows
 
 
 def converted(foreign: Foreign, model_name: str, conversion: Conversion | None, config: Section | None) -> Converted:
@@ -229,3 +267,4 @@ def vendor_block(ours: str, theirs: str) -> dict[str, str | tuple[str, ...]]:
 
 # 2.x wraps the network in `model.` and its learned positions in `.embed`; 1.x does neither.
 VENDOR_SPELLINGS = {r"^(model\.)+": "", r"position_embeddings\.embed\.": "position_embeddings."}
+VENDOR_POSITIONS = {r"position_embeddings\.weight": "position_embeddings.embed.weight"}

@@ -43,10 +43,17 @@ class Foreign:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     readers: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
     step: int = 0
+    masks: dict[str, Callable[[], Tensor]] = field(default_factory=dict)  # of sparse weights, by the weight's name
     folder: hub.Folder | None = None  # of a Hugging Face model
 
     def add(self, name: str, shape: Any, reader: Callable[[], Tensor]) -> None:
         self.shapes[name], self.readers[name] = tuple(shape), reader
+
+    def set_masks_apart(self) -> None:
+        """The vendor stores each beside its weight, as `<weight>_mask`."""
+        for name in [name for name in self.shapes if self.shapes.get(f"{name}_mask") == self.shapes[name]]:
+            self.masks[name] = self.readers.pop(f"{name}_mask")
+            del self.shapes[f"{name}_mask"]
 
     @property
     def architecture(self) -> str:
@@ -98,6 +105,8 @@ def open_foreign(source: str) -> Foreign:
     saved = _torch_file(path)
     weights = Foreign(source, "vendor", {}, step=int(saved.get("global_step", 0)))
     _add_all(weights, saved["model"] if isinstance(saved.get("model"), dict) else saved)
+    if "sparsity" in saved:
+        weights.set_masks_apart()
     return weights
 
 
@@ -218,6 +227,8 @@ def _vendor_hdf5(path: Path) -> Foreign:
                 name, about = describe(f"model.{key}")
                 if name in file:
                     weights.add(key, file[name].shape, partial(_hdf5_tensor, path, name, str(about.get("dtypes"))))
+            if "sparsity" in spec:
+                weights.set_masks_apart()
             return weights
     except (OSError, KeyError, ValueError, TypeError, IndexError, RecursionError) as error:
         raise_if_unreadable(path, error)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from modelzoo.common.params.problems import Key, KeyPath, Problems, dotted, origin_of, written
+from modelzoo.common.params.problems import Key, KeyPath, Origin, Problems, dotted, origin_of, written
 from modelzoo.errors import nearest
 
 DATA_SECTIONS = ("train_input", "eval_input", "predict_input")
@@ -142,18 +142,26 @@ def respell_schedule(schedule: dict[str, Any], arguments: Collection[str], path:
             del schedule[key]
 
 
+def sparsity_section(value: Any, origin: Origin = Origin()) -> Any:  # noqa: B008 (it is frozen)
+    """A bare number is the short way to write static masks with the default filter, and 0 is none."""
+    is_fraction = isinstance(value, int | float) and not isinstance(value, bool)
+    return {Key.at("sparsity", origin): value} if is_fraction and value else value
+
+
 def _sections(data: dict[str, Any], problems: Problems) -> None:
     for key, value in list(data.items()):
         several = key == "eval_input" and isinstance(value, list) and all(isinstance(item, dict) for item in value)
         if key in SECTIONS and not (isinstance(value, dict | None) or several):
             problems.error(key, f"`{key}` must hold indented `key: value` lines, not {value!r}.")
-        elif key == "sparsity" and value:
-            problems.error(key, "`sparsity` changes the result and is not supported. Remove it to train a dense model.")
-        elif key not in (*SECTIONS, "csconfig", "wandb", "description", "sparsity"):
-            match = nearest(str(key), (*SECTIONS, "trainer"))
+        elif key == "sparsity":
+            if value:
+                data[key] = sparsity_section(value, origin_of(key))
+                continue
+        elif key not in (*SECTIONS, "csconfig", "wandb", "description"):
+            match = nearest(str(key), (*SECTIONS, "trainer", "sparsity"))
             hint = f"Did you mean '{match}'?" if match else "Indent it under the section that it belongs to."
             problems.error(key, f"There is no section `{key}`. {hint}")
-        elif value is not None and value != [] and key not in ("description", "sparsity"):
+        elif value is not None and value != [] and key != "description":
             continue
         del data[key]
     for name in ("model", "optimizer", "runconfig"):

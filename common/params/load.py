@@ -59,16 +59,19 @@ def as_params(params: Mapping[str, Any], section: str) -> Params:
 def _parse_override(override: str, problems: Problems) -> tuple[list[Key], Any]:
     name, equals, text = override.partition("=")
     parts = name.strip().split(".")
-    if not equals or len(parts) < 2 or not all(parts):
+    if not equals or (len(parts) < 2 and parts != ["sparsity"]) or not all(parts):
         raise InputError(f"--set {override}: expected SECTION.KEY=VALUE, such as --set train_input.batch_size=32.")
-    if parts[0] not in (*SECTIONS, "trainer", "csconfig"):
-        raise InputError(f"--set {override}: there is no section `{parts[0]}`. {suggest(parts[0], SECTIONS)}")
+    if parts[0] not in (*SECTIONS, "sparsity", "trainer", "csconfig"):
+        hint = suggest(parts[0], (*SECTIONS, "sparsity"))
+        raise InputError(f"--set {override}: there is no section `{parts[0]}`. {hint}")
     # Only lists, mappings and quotes go through YAML's syntax: a `#` or `: ` in a path is just text.
     text = text.strip()
     simple = (
         text[:1] in tuple("[{'\"") or text.replace(".", "").replace("-", "").replace("+", "").replace("_", "").isalnum()
     )
     value = yaml_file.parse(text, f"--set {name}", problems, numbered=False) if simple or not text else text
+    if parts == ["sparsity"]:  # so that a later --set can add to it
+        value = legacy_dialect.sparsity_section(value, Origin("--set"))
     return [Key.at(part, Origin("--set")) for part in parts], value
 
 

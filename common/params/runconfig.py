@@ -114,7 +114,7 @@ class RunConfig(Section):
     @field_validator("load_checkpoint_states")
     @classmethod
     def _states(cls, value: str) -> str:
-        names = {name.strip() for name in value.split(",")} - {"all", "schedulers", "lr_scheduler", *STATES}
+        names = {name.strip() for name in value.split(",")} - {"all", "schedulers", "lr_scheduler", "sparsity", *STATES}
         if names:
             raise ValueError(f"expected `all` or some of {', '.join(STATES)}, got {', '.join(sorted(names))!r}.")
         return value

@@ -53,6 +53,8 @@ def to_trainer_dialect(params: Mapping[str, Any]) -> dict[str, Any]:
 
     if lora_params := sections.get("model", {}).pop("lora_params", None):
         init["callbacks"] = [{"Lora": {"lora_params": lora_params}}]
+    if sparsity := sections.pop("sparsity", None):
+        init["sparsity"] = sparsity
     init["model"] = sections.pop("model", {})
     init |= _optimizer_and_schedulers(sections.pop("optimizer", {}))
     trainer: dict[str, Any] = {"init": init}

@@ -117,7 +117,7 @@ def refuse_other_run(spec: RunSpec, checkpoint: Checkpoint, changes: Changes, in
 def _changes_training(path: KeyPath, spec: RunSpec) -> bool:
     section, key = path[0], path[1] if path[1:] else None
     if section != "runconfig":
-        return section in ("model", "optimizer", "train_input") and key not in _ONLY_SPEED + _ONLY_LOGS
+        return section in ("model", "optimizer", "sparsity", "train_input") and key not in _ONLY_SPEED + _ONLY_LOGS
     is_scripts_own_flag = key not in RunConfig.model_fields
     return is_scripts_own_flag or key in _DECIDING_KEYS or (key in _ROUNDING_KEYS and spec.precision.mixed_precision)
 

@@ -6,13 +6,14 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from modelzoo.common.checkpoints import Checkpoint, file
+from modelzoo.common.checkpoints import Checkpoint, file, masks
 from modelzoo.common.checkpoints.weights import layout_of, load_weights, some, stored_layout
 from modelzoo.common.trainer import saving
 from modelzoo.common.trainer.callbacks import Callback, callback_names
 from modelzoo.common.trainer.edits import Edits, reshaped_by_callbacks
 from modelzoo.common.trainer.optimization import CALLBACKS_OWN, Optimization
 from modelzoo.common.trainer.run import Loaded, Run
+from modelzoo.common.trainer.sparsity import SparseTraining
 from modelzoo.common.trainer.splitting import ROWS_AT_ONCE
 from modelzoo.common.trainer.starting import checkpoint_path
 from modelzoo.common.trainer.state import CallbackStates, OptimizerState, RandomState, Stateful
@@ -37,9 +38,10 @@ class Checkpointing:
         optimization: Optimization,
         callbacks: Sequence[Callback],
         others: dict[str, Stateful],
+        sparse: SparseTraining | None,
     ) -> None:
         self.run, self.info, self.optimization, self.callbacks = run, loaded.info, optimization, callbacks
-        self.lora = loaded.lora
+        self.lora, self.sparse = loaded.lora, sparse
         self.base = loaded.lora.base if loaded.lora else None
         self.source = run.start.source if isinstance(run.start.source, Checkpoint) else None
         stored_names = self.source.state("run", "callbacks") if self.source else None
@@ -186,4 +188,5 @@ class Checkpointing:
                 **({"lora": self.lora.state_dict()} if self.lora else {}),
             },
             **{key: part.state_dict() for key, part in self.parts.items()},
+            **({masks.STATE: self.sparse.state_dict()} if self.sparse else {}),
         }

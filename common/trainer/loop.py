@@ -25,6 +25,7 @@ from modelzoo.common.trainer.reporter import Reporter
 from modelzoo.common.trainer.results import recorded_evaluation
 from modelzoo.common.trainer.run import Loaded, Run
 from modelzoo.common.trainer.signals import stop_requests
+from modelzoo.common.trainer.sparsity import SparseTraining, check_stored_masks
 from modelzoo.common.trainer.state import Stateful
 from modelzoo.common.trainer.stream import BatchStream
 from modelzoo.console import log, progress
@@ -61,10 +62,12 @@ class Trainer:
         self.stream = BatchStream(
             self.source.loader, run.seed, self.device.ranks, self.config.steps_per_epoch, self.device.asynchronous
         )
-        self.optimization = Optimization(self.device, self.recipe, run.offer.rate_groups)
+        self.optimization = Optimization(self.device, self.recipe, run.offer.rate_groups, run.sparsity)
         self.stepper = self.optimization.stepper
+        check_stored_masks(run, loaded.source)
+        self.sparse = SparseTraining(run, self.stepper, loaded.source, last_step) if run.sparsity else None
         others: dict[str, Stateful] = {"grad_scaler": self.stepper.loss_scale, "dataloader": self.stream}
-        self.checkpointing = Checkpointing(run, loaded, self.optimization, callbacks, others)
+        self.checkpointing = Checkpointing(run, loaded, self.optimization, callbacks, others, self.sparse)
         self.checkpointing.restore()
         self.profile = Profile(run.spec.model_dir, self.config.profile and self.device.ranks.leads)
 
@@ -185,7 +188,11 @@ class Trainer:
         numbers = {"loss": total, "lr": rate, "samples_per_sec": rows / self._seconds}
         numbers |= {name: float(value) for name, value in values.items()}
         self._rows, self._seconds = 0, 0.0
-        self._notify("on_log", self.reporter.record("train", self.step, numbers, collected, self.device.statistics()))
+        details = self.device.statistics()
+        if self.sparse:
+            details |= self.device.updater.transform_statistics()
+            numbers |= {name: details[name] for name in ("sparsity/target", "sparsity/actual")}
+        self._notify("on_log", self.reporter.record("train", self.step, numbers, collected, details))
 
     def evaluate(self, requests: list[int], records: bool = True) -> None:
         metrics = self.evaluator.evaluate(self.step, requests, records=records)

@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 from modelzoo.common.pytorch.optim.from_params import Recipe
 from modelzoo.common.pytorch.optim.groups import Group, RateGroups, build_optimizer, parameter_groups, start_momentum
 from modelzoo.console import log
-from modelzoo.device import ClipByValue, Device, LossScaling, Stepper, Update
+from modelzoo.device import ClipByValue, Device, LossScaling, Stepper, Update, UpdateTransform
 from modelzoo.errors import RunError
 
 CALLBACKS_OWN = "a callback's "  # starts the stored name of an optimizer that is not the params'
@@ -26,11 +26,13 @@ class Optimization:
     optimizer that a callback brings is wholly its own.
     """
 
-    def __init__(self, device: Device, recipe: Recipe, rate_groups: RateGroups) -> None:
+    def __init__(
+        self, device: Device, recipe: Recipe, rate_groups: RateGroups, sparsity: UpdateTransform | None = None
+    ) -> None:
         self.device, self.model, self.recipe, self.rate_groups = device, device.model, recipe, rate_groups
         with device.weights.placing():
             self._from_params, self.schedules = build_optimizer(self.model, recipe, rate_groups)
-        self.stepper = _stepper(device, self._from_params, recipe)
+        self.stepper = _stepper(device, self._from_params, recipe, sparsity)
         self.taken_over: set[int] = set()  # the groups whose rate is a callback's, by index
         self._trainable = self._trainable_weights()
         self.set_rates(0)
@@ -119,7 +121,7 @@ class Optimization:
         return {weight for weight in self.model.parameters() if weight.requires_grad}
 
 
-def _stepper(device: Device, optimizer: Optimizer, recipe: Recipe) -> Stepper:
+def _stepper(device: Device, optimizer: Optimizer, recipe: Recipe, sparsity: UpdateTransform | None) -> Stepper:
     config = recipe.config
     scaling = LossScaling(
         factor=config.loss_scaling_factor,
@@ -128,11 +130,12 @@ def _stepper(device: Device, optimizer: Optimizer, recipe: Recipe) -> Stepper:
         minimum=config.min_loss_scale,
         maximum=config.max_loss_scale,
     )
+    clipping = ClipByValue(config.max_gradient_value) if config.max_gradient_value else None
     return Stepper(
         device,
         optimizer,
         loss_scaling=scaling,
         max_gradient_norm=config.max_gradient_norm,
-        transforms=[ClipByValue(config.max_gradient_value)] if config.max_gradient_value else [],
+        transforms=[transform for transform in (sparsity, clipping) if transform],
         measures_norm=config.log_summaries,
     )

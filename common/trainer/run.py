@@ -19,6 +19,7 @@ from modelzoo.common.params.lora import LORA_KEY, meaning_of
 from modelzoo.common.params.runconfig import RunConfig
 from modelzoo.common.params.view import Tracked
 from modelzoo.common.pytorch.generation_config import GENERATION_CONFIG, with_stop_token
+from modelzoo.common.sparsity.selection import select
 from modelzoo.common.trainer import changes, randomness
 from modelzoo.common.trainer.edits import reshaped_by_callbacks, warn_of_unapplied_edits
 from modelzoo.common.trainer.inputs import Inputs
@@ -29,6 +30,7 @@ from modelzoo.common.trainer.run_spec import RunSpec
 from modelzoo.common.trainer.starting import Start
 from modelzoo.console import log
 from modelzoo.device import Device
+from modelzoo.device.sparsity.transform import Sparsify
 from modelzoo.errors import InputError
 
 
@@ -37,6 +39,7 @@ class Loaded(NamedTuple):
 
     info: DataInfo  # what the ids mean, to the data and to those weights
     lora: LoraTraining | None
+    source: Checkpoint | Converted | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Run:
     inputs: Inputs
     offer: ModelOffer
     classes: RunClasses
+    sparsity: Sparsify | None  # of a run that trains
 
     @property
     def model(self) -> nn.Module:
@@ -101,7 +105,7 @@ class Run:
         log.info(
             "%s %s", "Resuming from" if start.resumed and self.spec.trains else "Loaded the weights of", source.path
         )
-        return Loaded(info, self._lora_training(source, new + self._tables_with_added_tokens(stored)))
+        return Loaded(info, self._lora_training(source, new + self._tables_with_added_tokens(stored)), source)
 
     def _tables_with_added_tokens(self, stored: DataInfo) -> list[str]:
         """A table with spare rows takes added tokens without growing, but those rows are no less untrained."""
@@ -152,7 +156,8 @@ def build_run(spec: RunSpec, device: Device, start: Start, seed: int, open_input
     model = device.build(spec.build_model) if spec.needs_weights else device.adopt(without_weights(spec))
     _report_idle_keys(spec, device, start)
 
-    run = Run(spec, device, start, seed, inputs, ModelOffer.of(model), classes)
+    sparsity = select(model, spec.sparsity, seed, spec.params.problems) if spec.sparsity and spec.trains else None
+    run = Run(spec, device, start, seed, inputs, ModelOffer.of(model), classes, sparsity)
     if run.offer.use_data:
         run.offer.use_data(run.info)
     for one in inputs:

@@ -15,6 +15,7 @@ from modelzoo.common.params.load import Source, read_params
 from modelzoo.common.params.lora import LORA_KEY, LoraConfig, read_lora
 from modelzoo.common.params.runconfig import Batching, Mode, Precision, RunConfig
 from modelzoo.common.params.section import Section
+from modelzoo.common.params.sparsity import SparsityEntry, read_sparsity
 from modelzoo.common.params.view import Params, Tracked
 from modelzoo.common.params.writing import as_plain_data
 from modelzoo.common.pytorch.lora import add_lora
@@ -62,6 +63,7 @@ class RunSpec:
     resolved: Mapping[str, Any]  # the params as plain data, before any of the user's code could change them
     inheritance: Inheritance | None = None  # from the weights that the run starts from
     lora: tuple[LoraConfig, ...] = ()
+    sparsity: tuple[SparsityEntry, ...] = ()
 
     @property
     def model_dir(self) -> Path:
@@ -116,7 +118,7 @@ def translate(
         problems.no_effect += with_defaults.problems.no_effect
         params = Params(with_defaults, problems)
 
-    for name in params.keys() - {"optimizer", "runconfig"}:
+    for name in params.keys() - {"optimizer", "runconfig", "sparsity"}:
         if isinstance(params[name], list):
             params[name] = [Tracked(section, name, problems) for section in params[name]]
         else:
@@ -139,6 +141,9 @@ def resolve(model: ModelSpec, translated: Translated) -> RunSpec:
     recipe = None
     if mode in TRAINING_MODES or "optimizer_type" in params["optimizer"]:
         recipe = read_optimizer(params["optimizer"], problems)
+    sparsity = read_sparsity(params.get("sparsity"), problems)
+    if sparsity and mode not in TRAINING_MODES:
+        problems.no_effect.append("sparsity (the weights are used as they are stored)")
     takes_steps = mode in ("train", "train_and_eval") and not params.compiles_only
     if takes_steps and not (config.max_steps or config.num_steps or config.num_epochs):
         problems.error_at(("runconfig", "max_steps"), "say when to stop: set max_steps, num_steps or num_epochs.")
@@ -154,7 +159,9 @@ def resolve(model: ModelSpec, translated: Translated) -> RunSpec:
     problems.raise_errors()
     assert precision is not None
     resolved = as_plain_data(params)
-    return RunSpec(model, params, config, precision, recipe, mode, device, sections, resolved, inheritance, lora)
+    return RunSpec(
+        model, params, config, precision, recipe, mode, device, sections, resolved, inheritance, lora, sparsity
+    )
 
 
 def _device(translated: Translated, mode: Mode) -> str | None:

@@ -159,4 +159,4 @@ def _given_start(config: RunConfig) -> Start | None:
 
 def _identity(checkpoint: Checkpoint) -> list[object]:
     params = checkpoint.params
-    return [params["runconfig"].get("seed"), params.get("model"), params.get("optimizer"), params.get("train_input")]
+    return [params["runconfig"].get("seed"), *map(params.get, ("model", "optimizer", "sparsity", "train_input"))]

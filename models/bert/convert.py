@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelzoo.kit.config import TRANSFORMER_KEYS
-from modelzoo.kit.convert import VENDOR_SPELLINGS, Architecture, Conversion, Names, vendor_block
+from modelzoo.kit.convert import VENDOR_POSITIONS, VENDOR_SPELLINGS, Architecture, Conversion, Names, vendor_block
 
 from . import hugging_face as hf
 
@@ -22,6 +22,7 @@ VENDOR = Names(
     },
     tidy=VENDOR_SPELLINGS
     | {r"^bert_encoder\.": "bert.", r"^bert\.(ln_f|final_ln_f)\.": "bert.transformer_encoder.norm."},
+    also=VENDOR_POSITIONS | {r"^bert\.": "bert_encoder."},
 )
 
 

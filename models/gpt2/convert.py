@@ -10,6 +10,7 @@ from modelzoo.kit.convert import (
     GPT_ALIASES,
     NO_MUP,
     PLAIN_ACTIVATIONS,
+    VENDOR_POSITIONS,
     VENDOR_SPELLINGS,
     Architecture,
     Conversion,
@@ -30,6 +31,7 @@ VENDOR = Names(
     },
     tidy=VENDOR_SPELLINGS | {r"^ln_f\.": "transformer_decoder.norm."},
     ignored=r"\.fpe$|\.slopes$",
+    also=VENDOR_POSITIONS,
 )
 HUGGING_FACE = Names(
     {

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from modelzoo.errors import InputError
 from modelzoo.kit.convert import (
+    VENDOR_POSITIONS,
     VENDOR_SPELLINGS,
     Architecture,
     Conversion,
@@ -28,6 +29,7 @@ VENDOR = Names(
     },
     tidy=VENDOR_SPELLINGS | {r"^relative_position_(encoder|decoder)\.": r"\1_embeddings.position_embed_helper."},
     ignored=r"\.fpe$",
+    also=VENDOR_POSITIONS,
 )
 
 

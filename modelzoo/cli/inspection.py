@@ -3,9 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from modelzoo.cli.sources import SOURCE_HELP
 from modelzoo.common.arguments import LORA_BASE_HELP, Parser, whole_number
+
+if TYPE_CHECKING:
+    from modelzoo.common.checkpoints import Checkpoint
+    from modelzoo.common.checkpoints.foreign import Foreign
 
 EXAMPLES = "examples:\n  modelzoo inspect shards\n  modelzoo inspect model_dir --weights"
 
@@ -57,9 +62,33 @@ def _describe_weights(name: str, listing: bool, lora_base: str | None) -> Iterat
     yield from (f"  {line}" for line in yaml_file.dump({"model": settings}).splitlines())
     if listing:
         yield from (f"  {weight} {list(shape)}" for weight, shape in source.shapes.items())
+    yield from _describe_masks(source)
     if isinstance(source, Checkpoint):
         source.verify()
         yield "intact: every checksum matches"
         if source.in_base:
             is_checked = verify_base(source, lora_base)
             yield "the base matches its fingerprint" if is_checked else "the base is checked when your code loads it"
+
+
+def _describe_masks(source: "Checkpoint | Foreign") -> Iterator[str]:
+    """A line for each masked weight, or for each of its parts. The vendor's checkpoints do not record a target."""
+    from modelzoo.common.checkpoints.conversion import Converted, Names
+    from modelzoo.common.checkpoints.foreign import Foreign
+    from modelzoo.common.checkpoints.masks import masks_of
+
+    masks = masks_of(Converted(source, Names({"*": "*"})) if isinstance(source, Foreign) else source)
+    lines, pruned, size = [], 0, 0
+    for name, rows in masks.rows.items():
+        mask, targets = masks.read(name), masks.targets.get(name)
+        for place, (start, stop) in enumerate(rows):
+            part = mask[start:stop]
+            zeros = part.numel() - int(part.count_nonzero())
+            target = f"{targets[place]:.2%}" if targets else "-"
+            span = "" if len(part) == len(mask) else f"[{start}:{stop}]"
+            lines.append(f"    {target:>7} {zeros / part.numel():>7.2%}  {name}{span}")
+            pruned, size = pruned + zeros, size + part.numel()
+    if lines:
+        yield f"  sparsity: {pruned:,} of the {size:,} masked parameters are pruned ({pruned / size:.2%})"
+        yield f"    {'target':>7} {'actual':>7}  weight"
+        yield from lines

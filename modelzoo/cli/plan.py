@@ -1,6 +1,7 @@
 """`modelzoo plan TARGET`."""
 
 import argparse
+import math
 import re
 import sys
 from collections.abc import Sequence
@@ -51,6 +52,14 @@ def _numbers(flag: str, lists: list[list[str]] | None, most: int) -> list[int]:
     return list(map(int, parts))
 
 
+def _fractions(lists: list[list[str]] | None) -> list[float]:
+    parts = _flattened(lists)
+    for part in parts:
+        if not re.fullmatch(r"0|0?\.\d{1,6}", part):
+            raise InputError(f"--sparsity: expected fractions from 0 to below 1, as in 0,0.75; got {part!r}.")
+    return list(dict.fromkeys(map(float, parts)))
+
+
 def _flattened(lists: list[list[str]] | None) -> list[str]:
     return list(dict.fromkeys(part for parts in lists or () for part in parts))
 
@@ -68,6 +77,7 @@ def main(argv: Sequence[str]) -> None:
         ("--system", "cs1, cs2, cs3 or YAML files"),
         ("--num_csx", "counts of systems"),
         ("--batch_size", "batch sizes, over all systems"),
+        ("--sparsity", "fractions of zeros in the masked weights, as in 0,0.75"),
     ):
         parser.add_argument(
             flag, type=names, action="append", metavar="A,B", help=f"{help_text}; by default the params'"
@@ -90,12 +100,14 @@ def main(argv: Sequence[str]) -> None:
         systems=_flattened(args.system),
         num_csx=_numbers("--num_csx", args.num_csx, MOST_SYSTEMS),
         batch_sizes=_numbers("--batch_size", args.batch_size, LARGEST_BATCH),
+        sparsities=_fractions(args.sparsity),
         checkpoint_seconds=args.checkpoint_seconds,
         when_done=lambda: sys.exit(0),
     )
     if not 0 <= (request.checkpoint_seconds or 0) <= 1e6:
         raise InputError(f"--checkpoint_seconds: expected a number from 0 to 1e6, got {request.checkpoint_seconds}.")
-    rows = (len(request.systems) or 1) * (len(request.num_csx) or 1) * (len(request.batch_sizes) or 1)
+    lists = (request.systems, request.num_csx, request.batch_sizes, request.sparsities)
+    rows = math.prod(len(values) or 1 for values in lists)
     if rows > MOST_ROWS:
         raise InputError(f"That is {rows:,} rows, and a plan has at most {MOST_ROWS:,}. List fewer values.")
     run_with_request(args.target, passed, plan_request.requested, request)

@@ -10,7 +10,7 @@ from modelzoo.device.loss_scale import LossScaling
 from modelzoo.device.options import DeviceOptions, EmulatorOptions
 from modelzoo.device.publishing import publish_numerics, publish_report, write_report
 from modelzoo.device.stepper import Stepper, Update
-from modelzoo.device.transforms import ClipByValue, UpdateTransform, register_transform
+from modelzoo.device.transforms import ClipByValue, Site, UpdateTransform, register_transform
 
 __all__ = [
     "ClipByValue",
@@ -21,6 +21,7 @@ __all__ = [
     "LossScaling",
     "PlanCache",
     "Report",
+    "Site",
     "Stepper",
     "Update",
     "UpdateTransform",

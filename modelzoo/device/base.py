@@ -1,9 +1,9 @@
 """The interface between a training loop and whatever executes a step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +37,7 @@ class Workload:
     short_batch: int | None = None  # the rows of a smaller last batch
     batch_size: int | None = None  # the rows of the example; by default the length of its first tensor
     earlier_rows: EarlierRows | None = None  # what the run took at once before it was resumed
+    zeros: Mapping[str, float] = field(default_factory=dict)  # the pruned share of each sparse weight
 
     @property
     def asked_limit(self) -> int | None:

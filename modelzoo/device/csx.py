@@ -161,7 +161,9 @@ class Emulator(Device):
         findings = list(program.findings)
         if workload.short_batch:
             findings.append(contract.short_batch_finding(workload.short_batch, program.batch.size))
-        return form, replace(program, findings=findings, micro_batch_size=workload.micro_batch_size)
+        return form, replace(
+            program, findings=findings, micro_batch_size=workload.micro_batch_size, zeros=workload.zeros
+        )
 
     def start(self, optimizer: Optimizer | None = None, transforms: TransformChain | None = None) -> None:
         self.engine.restart()

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from modelzoo.device.distributed import Distributed, RankUpdater, StepModule
 from modelzoo.device.host import Inputs, Step
+from modelzoo.device.shards import gathered, local_shard, sharded_like
 from modelzoo.device.store import DiskStore
 from modelzoo.device.torch_internals import gradient_hooks
 from modelzoo.device.updater import Updater
@@ -28,8 +29,7 @@ class ShardedWeights(Weights):
     """Reading a sharded tensor gathers it, so every rank must read the same tensors in the same order."""
 
     def read(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.detach()
-        return super().read(tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
+        return super().read(gathered(tensor.detach()))
 
     def write(self, tensor: Tensor, value: Tensor) -> None:
         super().write(tensor, self.place(value, tensor) if isinstance(tensor, DTensor) else value)
@@ -37,8 +37,9 @@ class ShardedWeights(Weights):
     def place(self, value: Tensor, weight: Tensor) -> Tensor:
         if not isinstance(weight, DTensor) or not value.dim():
             return super().place(value, weight)
-        placements = weight.placements if value.shape == weight.shape else [Replicate()]
-        return distribute_tensor(value.to(weight.device), weight.device_mesh, placements, src_data_rank=None).clone()
+        if value.shape == weight.shape:
+            return sharded_like(weight, value)
+        return distribute_tensor(value.to(weight.device), weight.device_mesh, [Replicate()], src_data_rank=None).clone()
 
 
 class ShardedUpdater(RankUpdater):
@@ -49,7 +50,7 @@ class ShardedUpdater(RankUpdater):
         for weight in weights.values():
             if weight.grad is not None and not isinstance(weight.grad, DTensor):
                 weight.grad = ShardedWeights().place(weight.grad, weight)
-        return [_shard(gradient) for gradient in super()._gradients(weights)]
+        return [local_shard(gradient) for gradient in super()._gradients(weights)]
 
     def gradient_norm(self) -> Tensor:
         _, any_weight = next(iter(self.named_weights()))
@@ -123,10 +124,6 @@ class Sharded(Distributed):
     def _storages(self) -> dict[str, tuple[int, torch.UntypedStorage]]:
         """Assigning to a `DTensor`'s `.data` leaves its shard as it was, and shows only in its own storage."""
         return {name: (id(weight), weight.untyped_storage()) for name, weight in self.model.named_parameters()}
-
-
-def _shard(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _blocks(module: nn.Module, uses: Counter[nn.Parameter]) -> Iterator[nn.Module]:

@@ -1,7 +1,7 @@
 """One training update, the same on every device: sum gradients, unscale, clip, transform, and step the optimizer."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from torch import Tensor
@@ -71,6 +71,7 @@ class Stepper:
 
     def start(self) -> None:
         """Call this once the weights and the optimizer's state are loaded, before the first step."""
+        self._prepare_transforms()
         self.device.start(self._optimizer, self.transforms)
         self._started = True
 
@@ -108,11 +109,14 @@ class Stepper:
 
         device.updater.apply(divisor, skip=overflowed)
         mark_stepped(self._optimizer)
+        if self.transforms and not overflowed:
+            self.transforms.steps += 1
         if device.in_host_access:
             device.sync()
         return Update(norm, scale)
 
-    def host_access(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def host_access(self) -> Iterator[None]:
         """Inside, the model, the optimizer and the transforms' state are up to date on the host, and may be changed.
 
         A change takes effect at the next step or evaluation as it would on the CPU, or else raises `RunError`. That
@@ -122,7 +126,16 @@ class Stepper:
         On a CPU or GPU it costs almost nothing. The emulator looks the model over, and captures its steps again if
         they could differ. From a server, the first block after a step fetches all the weights and optimizer state.
         """
-        return self.device.host_access()
+        is_outermost = not self.device.in_host_access
+        with self.device.host_access():
+            yield
+            if is_outermost and self._started:
+                self._prepare_transforms()
+
+    def _prepare_transforms(self) -> None:
+        if self.transforms:
+            weights = dict(self.device.model.named_parameters())
+            self.transforms.prepare(weights, self._optimizer, self.device.weights.put_away)
 
     def _gradient_norm(self, divisor: Tensor | None) -> Tensor:
         norm = self.device.updater.gradient_norm()

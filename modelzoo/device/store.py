@@ -37,6 +37,12 @@ class Store:
     def release(self, *tensors: object) -> None:
         """These are not needed for now."""
 
+    def put_away(self, *states: dict[str, Any]) -> None:
+        """Keep the tensors of these, and release them."""
+        for state in states:
+            state |= {key: self.keep(value) for key, value in state.items() if isinstance(value, Tensor)}
+            self.release(*state.values())
+
     def overwrite(self, state: dict[str, Any], new: dict[str, Any]) -> None:
         """Make `state` equal to `new`. Tensors are copied into those that are there, since a store frees nothing."""
         for key in state.keys() - new.keys():

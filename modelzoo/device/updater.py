@@ -1,6 +1,6 @@
 """Turning the summed gradients into new weights, in the place where both are kept."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 import torch
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from modelzoo.device import torch_internals
 from modelzoo.device.optimizing import is_stock, step_optimizer
 from modelzoo.device.store import Store
-from modelzoo.device.transforms import State, TransformChain
+from modelzoo.device.transforms import TransformChain
 
 NamedWeights = Callable[[], Iterable[tuple[str, Tensor]]]
 
@@ -26,6 +26,9 @@ class Updater(Protocol):
 
     def apply(self, divisor: Tensor | None, skip: Tensor | None) -> None:
         """Divide the gradients, and run the transforms and the optimizer unless `skip`. Then clear the gradients."""
+
+    def transform_statistics(self) -> dict[str, float]:
+        """What the transforms have to log."""
 
 
 class LocalUpdater:
@@ -44,7 +47,14 @@ class LocalUpdater:
         self._others = [(f"<optimizer's weight {number}>", weight) for number, weight in enumerate(others)]
 
     def gradient_norm(self) -> Tensor:
-        return torch.nn.utils.get_total_norm(self._gradients(self._with_gradients()))
+        return torch.nn.utils.get_total_norm(list(self._gradients_for_norm(self._with_gradients())))
+
+    def _gradients_for_norm(self, weights: dict[str, Tensor]) -> Iterator[Tensor]:
+        for (name, weight), gradient in zip(weights.items(), self._gradients(weights), strict=True):
+            yield self.transforms.gradient_for_norm(name, weight, gradient, self.optimizer)
+
+    def transform_statistics(self) -> dict[str, float]:
+        return self.transforms.statistics()
 
     def expose_gradients(self, divisor: Tensor | None) -> None:
         if divisor is not None:
@@ -67,10 +77,10 @@ class LocalUpdater:
             if divisor is not None:
                 torch_internals.divide_all(self._gradients(weights), divisor)
             if self.transforms:
-                self.transforms.before_step(weights)
+                self.transforms.before_step(weights, optimizer)
             step_optimizer(optimizer)
             if self.transforms:
-                self.transforms.after_step(weights)
+                self.transforms.after_step(weights, optimizer)
         for weight in weights.values():
             weight.grad = None
 
@@ -95,10 +105,10 @@ class StoreUpdater(LocalUpdater):
         self.store = store
 
     def gradient_norm(self) -> Tensor:
-        norms = []
-        for gradient in self._gradients(self._with_gradients()):
+        norms, weights = [], self._with_gradients()
+        for (name, weight), gradient in zip(weights.items(), self._gradients_for_norm(weights), strict=True):
             norms.append(torch.linalg.vector_norm(gradient))
-            self.store.release(gradient)
+            self.store.release(weight.grad, *torch_internals.tree_leaves(self.transforms.state.get(name)))
         return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
 
     def apply(self, divisor: Tensor | None, skip: Tensor | None) -> None:
@@ -118,7 +128,7 @@ class StoreUpdater(LocalUpdater):
         for (name, weight), gradient in zip(weights.items(), gradients, strict=True):
             weight.grad = gradient
             self._step_and_clear({name: weight}, divisor, skip)
-            self._put_away(self.optimizer.state.get(weight, {}), *self.transforms.state.get(name, {}).values())
+            self.store.put_away(self.optimizer.state.get(weight, {}), *self.transforms.state.get(name, {}).values())
             self.store.release(weight, gradient)
 
     def _step_whole(self, divisor: Tensor | None, skip: Tensor | None) -> None:
@@ -127,11 +137,6 @@ class StoreUpdater(LocalUpdater):
         gradients = self._gradients(weights)
         self._step_and_clear(weights, divisor, skip)
         for name, weight in weights.items():
-            self._put_away(*self.transforms.state.get(name, {}).values())
+            self.store.put_away(*self.transforms.state.get(name, {}).values())
             self.store.release(weight, *self.optimizer.state.get(weight, {}).values())
         self.store.release(*gradients)
-
-    def _put_away(self, *states: State) -> None:
-        for state in states:
-            state |= {key: self.store.keep(value) for key, value in state.items() if isinstance(value, Tensor)}
-            self.store.release(*state.values())

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor
 
 from modelzoo.device.store import Store
+from modelzoo.device.transforms import Site
 
 
 class Weights:
@@ -25,6 +26,9 @@ class Weights:
     def placing(self) -> AbstractContextManager[None]:
         """Inside, tensors made in the likeness of a weight, as an optimizer's are, go where the weights are kept."""
         return nullcontext()
+
+    def put_away(self, site: Site) -> None:
+        """A transform has finished with this weight, and may have given it new state."""
 
 
 class StoredWeights(Weights):
@@ -47,3 +51,7 @@ class StoredWeights(Weights):
 
     def placing(self) -> AbstractContextManager[None]:
         return self.store.placing()
+
+    def put_away(self, site: Site) -> None:
+        self.store.put_away(site.state)
+        self.store.release(site.weight, *site.optimizer_state.values())

@@ -1,6 +1,7 @@
 """For a model's `convert.py`: its weights' names and its settings in other formats."""
 
 from modelzoo.common.checkpoints.conversion import (
+    VENDOR_POSITIONS,
     VENDOR_SPELLINGS,
     Architecture,
     Conversion,
@@ -19,6 +20,7 @@ __all__ = [
     "NO_MUP",
     "PLAIN_ACTIVATIONS",
     "ROTARY_DECODER_VENDOR",
+    "VENDOR_POSITIONS",
     "VENDOR_SPELLINGS",
     "Architecture",
     "Conversion",

@@ -93,7 +93,7 @@ def test_other_ways_to_save_the_same_file(content):
         (LEGACY + "# caf\xe9\n", None),
         ((LEGACY + "# caf\xe9\n").encode("cp1252"), "p.yaml:13: byte 0xE9 is not UTF-8"),
         (LEGACY + "---\nmodel: {}\n", "second document"),
-        (LEGACY + "sparsity: {sparsity: 0.5}\n", "p.yaml:13: `sparsity`"),
+        (LEGACY + "sparcity: {sparsity: 0.5}\n", "p.yaml:13: There is no section `sparcity`. Did you mean 'sparsity'"),
         (LEGACY.replace("runconfig", "run_config"), "Did you mean 'runconfig'"),
         ("model: !!python/object/apply:os.getcwd []\n", "plain data"),
         ("trainer:\n  init:\n    loop: {max_step: 3}\n", "p.yaml:3: .*Did you mean 'max_steps'"),
@@ -246,12 +246,7 @@ def test_every_vendor_file_builds_its_model(release):
     files = vendor_files(release)
     assert len(files) >= {"2.3.1": 6, "2.4.3": 2}.get(release, 26)
     for name, path in files:
-        content = yaml.safe_load(path.read_text())
-        if "sparsity" in content or "sparsity" in content.get("trainer", {}).get("init", {}):
-            with pytest.raises(InputError, match="`sparsity`"):
-                build_without_weights(name, path)
-        else:
-            assert all(weight.is_meta for weight in build_without_weights(name, path).parameters())
+        assert all(weight.is_meta for weight in build_without_weights(name, path).parameters())
 
 
 @pytest.mark.parametrize("name", [*FIVE, *HEADS, "llama", "gptj"])
@@ -341,7 +336,7 @@ def test_resolved_params_are_written_back_in_either_dialect(name):
 
 @needs_shared
 def test_the_vendors_params_are_written_back_in_either_dialect():
-    files = [(name, path) for name, path in vendor_files("*") if "sparsity" not in path.read_text()]
+    files = vendor_files("*")
     assert len(files) > 100
     for name, path in files:
         assert_written_back(name, path)

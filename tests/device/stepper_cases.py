@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from modelzoo.device import DeviceOptions, Stepper, UpdateTransform, open_device, register_transform
+from modelzoo.device import DeviceOptions, Site, Stepper, UpdateTransform, open_device, register_transform
 from modelzoo.errors import RunError
 
 STEPS = 5
@@ -78,15 +78,16 @@ class Average(UpdateTransform):
     name = "average"
     decay: float
 
-    def before_step(self, name, weight, gradient, state):
+    def before_step(self, site):
+        weight, gradient, state = site.weight, site.gradient, site.state
         if not state:
             state |= {"mean": torch.zeros_like(weight), "steps": 0}
         gradient.copy_(state["mean"].lerp_(gradient, 1 - self.decay))
 
-    def after_step(self, name, weight, state):
-        state["steps"] += 1
-        if name.endswith("weight"):
-            weight.mul_(1 - 0.1 / state["steps"])
+    def after_step(self, site):
+        site.state["steps"] += 1
+        if site.name.endswith("weight"):
+            site.weight.mul_(1 - 0.1 / (site.step + 1))
 
 
 def unfreeze(model, loop):
@@ -201,11 +202,12 @@ def plain_loop(change, at=2, edit=None, limit=None, transform=None):
             nn.utils.clip_grad_value_(model.parameters(), limit)
         trained = {name: one for name, one in model.named_parameters() if transform and one.grad is not None}
         with torch.no_grad():
-            for name, weight in trained.items():
-                transform.before_step(name, weight, weight.grad, states.setdefault(name, {}))
+            sites = [Site(name, weight, states.setdefault(name, {}), {}, number) for name, weight in trained.items()]
+            for site in sites:
+                transform.before_step(site)
             loop.optimizer.step()
-            for name, weight in trained.items():
-                transform.after_step(name, weight, states[name])
+            for site in sites:
+                transform.after_step(site)
         model.zero_grad()
         loop.optimizer.zero_grad()
         if loop.scheduler:

@@ -111,6 +111,7 @@ def test_a_transforms_state_resumes_on_another_device(way, device_for):
         second.device.model.load_state_dict(first.device.model.state_dict())
         copied = {name: {"mean": one["mean"].clone(), "steps": one["steps"]} for name, one in saved["average"].items()}
         second.transforms.load_state_dict({"average": copied})
+        second.transforms.steps = first.transforms.steps
     for stepper in (first, second):
         take_step(stepper)
         stepper.device.sync()
@@ -120,7 +121,7 @@ def test_a_transforms_state_resumes_on_another_device(way, device_for):
 
 
 def test_a_server_refuses_a_transform_that_it_lacks(device_for, monkeypatch):
-    monkeypatch.setattr("modelzoo.device.emulator.remote.client.TRANSFORMS", dict(transforms.TRANSFORMS))
+    monkeypatch.setattr(Average, "own_code", lambda self: None)
     monkeypatch.delitem(transforms.TRANSFORMS, "average")
     with pytest.raises(RunError, match="'average' is not registered"):
         started(device_for("cs_ip"), transforms=[Average(0.5)])

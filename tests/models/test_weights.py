@@ -129,7 +129,7 @@ def test_real_weights(name, kind, prompt, capsys):
 
 
 @needs_shared
-@pytest.mark.parametrize("case", ["gpt2/a", "gpt2/c", "bert/a", "bert/b", "t5/a", "fc_mnist/a"])
+@pytest.mark.parametrize("case", ["gpt2/a", "gpt2/c", "gpt2/sparse", "bert/a", "bert/b", "t5/a", "fc_mnist/a"])
 def test_vendor_checkpoints(case):
     folder = SHARED / "compat/checkpoints" / case
     expected = json.loads((folder / "expected.json").read_text())

@@ -1,7 +1,7 @@
 """What a front end hands to the compiler: a graph, its batch axis, and what was found while making it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from modelzoo.device.emulator.findings import Finding
@@ -30,6 +30,7 @@ class Program:
     other_arms: Graph | None = None  # where the step branches on a tensor: the graph of the other guess
     micro_batch_size: MicroBatchSize = "auto"
     is_pytorch: bool = True  # the evidence from real hardware is about PyTorch's ops, not about what others lower to
+    zeros: Mapping[str, float] = field(default_factory=dict)  # the pruned share of each sparse weight
 
     @property
     def graphs(self) -> list[Graph]:

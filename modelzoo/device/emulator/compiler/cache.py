@@ -37,7 +37,7 @@ class PlanCache:
 
     def _path(self, program: Program, target: Target) -> Path:
         batch = program.batch.size, sorted(program.batch.storages), program.micro_batch_size
-        key = _sha256(f"{program.graph.digest()}{batch}{target}{_planner_version()}")
+        key = _sha256(f"{program.graph.digest()}{batch}{sorted(program.zeros.items())}{target}{_planner_version()}")
         return self.folder / f"{key[:32]}.json"
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ class Choices(NamedTuple):
     systems: Sequence[System]
     num_csx: Sequence[int]
     batch_sizes: Sequence[int]
+    sparsities: Mapping[float, Mapping[str, float]]  # each level, with the `zeros` of a program at it
 
 
 @dataclass
@@ -32,6 +33,7 @@ class Row:
     num_csx: int
     batch_size: int
     sparsity: float = 0.0
+    sparse_gain_high: float = 1.0  # the most that sparsity could speed it up; only the fast end of a range counts it
     fits: bool = False
     micro_batch_size: int | None = None  # None in a pipeline
     samples_per_sec: float | None = None
@@ -62,10 +64,15 @@ class Row:
 def compare(profile: StepProfile, base: Target, choices: Choices, samples: int | None, length: RunLength) -> list[Row]:
     """Every row trains on the same number of `samples`, so a larger batch takes fewer steps than `length` has."""
     rows = []
-    for system, num_csx, batch_size in itertools.product(*choices):
+    profiles = {
+        level: replace(profile, program=replace(profile.program, zeros=zeros))
+        for level, zeros in choices.sparsities.items()
+    }
+    for system, num_csx, batch_size, sparsity in itertools.product(*choices):
         steps = math.ceil(samples / (batch_size * length.batches_per_step)) if samples else None
+        target = replace(base, system=system, num_csx=num_csx)
         rows.append(
-            _row(profile, replace(base, system=system, num_csx=num_csx), batch_size, length._replace(steps=steps))
+            replace(_row(profiles[sparsity], target, batch_size, length._replace(steps=steps)), sparsity=sparsity)
         )
 
     def duration(row: Row) -> float:
@@ -74,8 +81,8 @@ def compare(profile: StepProfile, base: Target, choices: Choices, samples: int |
     if fitting := [row for row in rows if row.fits]:
         soonest = min(map(duration, fitting))
         as_soon = [row for row in fitting if duration(row) <= soonest * NO_SOONER]
-        min(as_soon, key=lambda row: (row.num_csx, duration(row))).best = True
-        min(fitting, key=lambda row: (duration(row) * row.num_csx, duration(row))).cheapest = True
+        min(as_soon, key=lambda row: (row.num_csx, duration(row), row.sparsity)).best = True
+        min(fitting, key=lambda row: (duration(row) * row.num_csx, duration(row), row.sparsity)).cheapest = True
     return rows
 
 
@@ -95,6 +102,7 @@ def _row(profile: StepProfile, target: Target, batch_size: int, length: RunLengt
             figures[f"tokens_per_sec{end}"] = rates[key] * tokens
         if length.steps:
             figures[f"system_hours{end}"] = figures[f"hours{end}"] * target.num_csx
+    figures["sparse_gain_high"] = rates.get("sparsity", {}).get("gain_high", 1.0)
     micro_batch_size = None if target.pipelined else plan.micro_batch_size or math.ceil(batch_size / target.num_csx)
     remark = " ".join([*(f"{finding.message} {finding.fix}" for finding in plan.findings), rates["basis"]])
     return replace(row, fits=True, micro_batch_size=micro_batch_size, remark=remark, **figures)

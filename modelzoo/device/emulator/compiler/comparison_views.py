@@ -49,9 +49,13 @@ def _cells(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
         spread = row.spread(figure)
         return "{} ({} to {})".format(*map(shown, spread)) if spread else "-"
 
+    def if_sparse(*cells: str) -> tuple[str, ...]:
+        return cells if any(row.sparsity for row in rows) else ()
+
     heads = [
         "system",
         "batch",
+        *if_sparse("sparsity", "its gain"),
         "fits",
         "micro-batch",
         rate.replace("_per_sec", "/s"),
@@ -64,6 +68,7 @@ def _cells(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
         [
             f"{row.system} x {row.num_csx}",
             f"{row.batch_size:,}",
+            *if_sparse(f"{row.sparsity:.3g}", f"1 to {row.sparse_gain_high:.2f}" if row.sparsity and row.fits else "-"),
             "yes" if row.fits else "no",
             f"{row.micro_batch_size:,}" if row.micro_batch_size else "-",
             ranged(row, rate, _compact),
@@ -124,7 +129,7 @@ def _chart(rows: list[Row]) -> str:
     if not ends:
         return ""
     least, most = min(ends) / 1.1, max(ends) * 1.1
-    left, right, line_height = 230, 900, 22
+    left, right, line_height = 300, 900, 22
     bottom = line_height * len(rows) + 8
     colours = dict(zip(dict.fromkeys(row.system for row in rows), itertools.cycle(_PALETTE), strict=False))
 
@@ -138,6 +143,7 @@ def _chart(rows: list[Row]) -> str:
     for number, (row, spread) in enumerate(zip(rows, spreads, strict=True)):
         y = line_height * number + 14
         label = f"{row.system} x {row.num_csx}, batch {row.batch_size:,}"
+        label += f", {row.sparsity:.0%} sparse" if row.sparsity else ""
         weight = "font-weight=700" if row.best else ""
         marks.append(f"<text x={left - 10} y={y + 4} text-anchor=end {weight}>{escape(label)}</text>")
         if spread is None:

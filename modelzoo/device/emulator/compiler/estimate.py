@@ -38,6 +38,19 @@ def estimate(
     }
 
 
+def with_sparse_gain(rates: dict[str, Any], spared_flops: float, most_gain: float) -> dict[str, Any]:
+    """Nobody has published the rate of a sparse run, so the estimate stays the dense one, and only its range grows."""
+    basis = (
+        f"Sparsity spares {spared_flops:.0%} of the FLOPs. No sparse rate has been published, so the gain is anywhere "
+        f"from none to {most_gain:.2f} times: the estimate counts none, and the fast end of its range counts all."
+    )
+    return rates | {
+        "high": rates["high"] * most_gain,
+        "sparsity": {"spared_flops": spared_flops, "gain_low": 1.0, "gain_high": most_gain},
+        "basis": f"{rates['basis']} {basis}",
+    }
+
+
 class RunLength(NamedTuple):
     """How long a job trains, and how often it saves."""
 

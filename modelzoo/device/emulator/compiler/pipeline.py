@@ -83,3 +83,5 @@ def plan_pipeline(plan: Plan, profile: StepProfile, target: Target, batch_size: 
     slowest = kernels[seconds.index(max(seconds))].name
     causes = (f"compute, in the slowest stage, {slowest}", "the link to the wafer", "the fixed cost of a step")
     plan.estimate = estimate(step, demand, batch_size, profile.traits.tokens, causes[step.index(max(step))], PIPELINE)
+    if any(profile.program.zeros.values()):
+        plan.estimate["basis"] += " It counts no gain from sparsity, which the vendor offers for streamed weights."

@@ -1,11 +1,13 @@
 """All that planning needs to know of a program. It is worked out once, for any number of systems and batch sizes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from modelzoo.device.emulator.compiler.costs import memory_blocks
 from modelzoo.device.emulator.compiler.kernels import Kernel, kernels_of
 from modelzoo.device.emulator.compiler.occupancy import Occupancies, occupancies
 from modelzoo.device.emulator.compiler.rate import TurnTable
+from modelzoo.device.emulator.compiler.sparse_products import sparse_turns
 from modelzoo.device.emulator.compiler.target import Target
 from modelzoo.device.emulator.compiler.traits import Traits, traits_of
 from modelzoo.device.emulator.compiler.turns import Turn, turns_of
@@ -23,6 +25,12 @@ class StepProfile:
     occupancies: Occupancies
     traits: Traits
     sample_bytes: float
+
+    @cached_property
+    def at_sparse_bound(self) -> "StepProfile":
+        """The step if pruned weights cost no arithmetic at all."""
+        turns = sparse_turns(self.program, self.turns)
+        return replace(self, turns=turns, table=TurnTable(turns, self.traits.positions, self.sample_bytes))
 
 
 def profile_of(program: Program, target: Target) -> StepProfile:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from modelzoo.device.emulator.compiler.estimate import Demand, StepSeconds, estimate
+from modelzoo.device.emulator.compiler.estimate import Demand, StepSeconds, estimate, with_sparse_gain
 from modelzoo.device.emulator.compiler.micro_batches import MicroBatches
 from modelzoo.device.emulator.compiler.plan import Plan
 from modelzoo.device.emulator.compiler.rate import Times
@@ -43,6 +43,8 @@ def plan_streaming(plan: Plan, profile: StepProfile, target: Target, batch_size:
         plan.findings += _advice(profile, sizes, rows)
     plan.findings += _check_weight_store(plan.memory["weight_store_bytes"], target)
     plan.estimate = _estimate(profile, target, batch_size, sizes, rows)
+    if any(profile.program.zeros.values()):
+        plan.estimate = with_sparse_gain(plan.estimate, *_sparse_bound(profile, target, batch_size, rows))
     plan.schedule = _schedule(profile, sizes, rows)
 
 
@@ -120,6 +122,14 @@ def _estimate(profile: StepProfile, target: Target, batch_size: int, sizes: Micr
     mostly_waits = seconds.compute < sum(seconds) / 2
     uncertainty = streaming_uncertainty(profile.traits, target, profile.program.training, mostly_waits)
     return estimate(seconds, demand, batch_size, profile.traits.tokens, _bottleneck(profile, times), uncertainty)
+
+
+def _sparse_bound(profile: StepProfile, target: Target, batch_size: int, rows: int) -> tuple[float, float]:
+    """The share of the FLOPs that pruned weights spare, and how many times as fast the step would be without them."""
+    both = (profile, profile.at_sparse_bound)
+    dense_flops, sparse_flops = (one.table.peak_seconds(1, target) for one in both)
+    dense_seconds, sparse_seconds = (MicroBatches(one, target, batch_size).seconds(rows) for one in both)
+    return 1 - sparse_flops / dense_flops if dense_flops else 0, dense_seconds / sparse_seconds
 
 
 def _bottleneck(profile: StepProfile, times: Times) -> str:

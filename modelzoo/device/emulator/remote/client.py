@@ -18,7 +18,7 @@ from modelzoo.device.emulator.runtime.engine import Feed, Outcome
 from modelzoo.device.emulator.slots import named_tensors
 from modelzoo.device.store import Store
 from modelzoo.device.torch_internals import has_step_hooks, tree_leaves
-from modelzoo.device.transforms import TRANSFORMS, State, TransformChain
+from modelzoo.device.transforms import State, TransformChain
 from modelzoo.device.updater import Updater
 from modelzoo.errors import InputError, RunError
 
@@ -115,15 +115,12 @@ class RemoteEngine:
             )
         transforms = self._transforms.transforms.values()
         for transform in transforms:
-            if TRANSFORMS.get(transform.name) is not type(transform):
-                raise RunError(
-                    f"The update transform {type(transform).__name__} is not registered as {transform.name!r}, and the "
-                    "server runs no other code. Run without --cs_ip."
-                )
+            if own_code := transform.own_code():
+                raise RunError(f"{own_code} is not modelzoo's, and the server runs no other code. Run without --cs_ip.")
         names = {weight: name for name, weight in self._weights.items()}
         # A weight that has left the model gets no gradient, so the server need not know of it.
         members = [[names[one] for one in group["params"] if one in names] for group in optimizer.param_groups]
-        declarations = [transform.declaration() for transform in transforms]
+        declarations = [{"name": transform.name, "arguments": transform.arguments()} for transform in transforms]
         layouts = {name: _layout(weight) for name, weight in self._weights.items()}
         setup = type(optimizer), repr(optimizer.defaults), members, declarations, layouts
         if setup == self._setup:
@@ -222,7 +219,7 @@ class RemoteEngine:
 
     def gradient_norm(self) -> Tensor:
         self._send_gradients()
-        return self._ask("norm")["norm"]
+        return self._ask("norm", steps=self._transforms.steps)["norm"]
 
     def expose_gradients(self, divisor: Tensor | None) -> None:
         self._send_gradients()
@@ -236,7 +233,10 @@ class RemoteEngine:
         groups = [group | {"params": None} for group in self._optimizer.param_groups]
         self._has_run = self._has_updated = True
         self._has_gradients = False
-        self._ask("update", groups=groups, divisor=divisor, skip=skip)
+        self._ask("update", groups=groups, divisor=divisor, skip=skip, steps=self._transforms.steps)
+
+    def transform_statistics(self) -> dict[str, float]:
+        return self._ask("transform_statistics", steps=self._transforms.steps)["scalars"]
 
     def _send_gradients(self) -> None:
         """Whatever is in `.grad` on the host joins the server's sums."""

@@ -1,7 +1,6 @@
 """One client's turn on the server: its graphs, tensors and optimizer, and the requests that it may make."""
 
-import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -20,12 +19,13 @@ from modelzoo.device.torch_internals import tree_leaves, tree_map_only
 from modelzoo.device.transforms import State, TransformChain, make_transform
 from modelzoo.device.updater import StoreUpdater
 from modelzoo.memory import usable_memory
+from modelzoo.signatures import constructor_arguments
 
 MAX_GRAPHS = 64
 REQUESTS = (
     *("load", "unload", "run", "statistics", "numerics"),
     *("put", "get", "drop"),
-    *("optimize", "take_diverted", "take_gradient", "add_gradient", "norm", "update"),
+    *("optimize", "take_diverted", "take_gradient", "add_gradient", "norm", "update", "transform_statistics"),
 )
 
 
@@ -165,7 +165,7 @@ class ClientSession:
             )
         chain = TransformChain([make_transform(**declaration) for declaration in transforms])
         make = self.optimizers[kind]
-        accepted = set(_constructor_arguments(make))
+        accepted = constructor_arguments(make)
         groups = [group | {"params": [self.tensors[name] for name in group["params"]]} for group in groups]
         with self.store.placing():
             optimizer = make(groups, **{name: value for name, value in defaults.items() if name in accepted})
@@ -188,23 +188,20 @@ class ClientSession:
     def add_gradient(self, name: str, gradient: Tensor) -> None:
         self.engine.add_gradient(self.tensors[name], gradient.to(self.device))
 
-    def norm(self) -> Message:
+    def norm(self, steps: int) -> Message:
+        self.updater.transforms.steps = steps
         return {"norm": self.updater.gradient_norm()}
 
-    def update(self, groups: list[Message], divisor: Tensor | None, skip: Tensor | None) -> None:
+    def update(self, groups: list[Message], divisor: Tensor | None, skip: Tensor | None, steps: int) -> None:
         """`groups` has the settings of the client's groups, such as this step's learning rate."""
+        self.updater.transforms.steps = steps
         for ours, theirs in zip(self.updater.optimizer.param_groups, groups, strict=True):
             ours |= {key: value for key, value in theirs.items() if key != "params"}
         self.updater.apply(self._on_device(divisor), skip)
 
+    def transform_statistics(self, steps: int) -> Message:
+        self.updater.transforms.steps = steps
+        return {"scalars": self.updater.transform_statistics()}
+
     def _on_device(self, nest: Any) -> Any:
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), nest)
-
-
-def _constructor_arguments(kind: type) -> Iterator[str]:
-    """The names that the class takes, with its base's if it passes keywords on. `defaults` may hold others."""
-    for owner in kind.__mro__:
-        parameters = inspect.signature(owner).parameters
-        yield from parameters
-        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
-            return

@@ -1,0 +1,132 @@
+"""A sparse run: the masks that it starts from, those that it saves, and what it says of them."""
+
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from modelzoo.common.checkpoints import Checkpoint
+from modelzoo.common.checkpoints.conversion import Converted
+from modelzoo.common.checkpoints.masks import STATE, StoredMasks, as_stored, masks_of
+from modelzoo.common.checkpoints.weights import some
+from modelzoo.common.trainer.run import Run
+from modelzoo.console import log
+from modelzoo.device import Stepper
+from modelzoo.device.sparsity.transform import Sparsify
+from modelzoo.errors import InputError, count
+
+OFF_TARGET = 0.02  # a stored mask that is further than this from the params' sparsity is warned of
+STEPS_SAMPLED = 200  # to judge a schedule over a whole run
+
+
+class SparseTraining:
+    """Gives a stepper's `Sparsify` the masks that come with the run's weights. It makes any others itself."""
+
+    def __init__(self, run: Run, stepper: Stepper, source: Checkpoint | Converted | None, last_step: int) -> None:
+        assert run.sparsity is not None
+        self.run, self.stepper, self.transform = run, stepper, run.sparsity
+        resumed = run.start.resumed
+        stepper.transforms.steps = (resumed.state(STATE, "steps") if resumed else None) or 0
+        self._announce(last_step - run.start.step)
+        if source is not None:
+            self._take_masks(masks_of(source), source)
+
+    def state_dict(self) -> dict[str, Any]:
+        chain = self.stepper.transforms
+        return as_stored(self.transform, chain.state_dict()[Sparsify.name], chain.steps, self.run.device.weights.read)
+
+    def _announce(self, steps_left: int) -> None:
+        size = sum(part.size for parts in self.transform.parts.values() for part in parts)
+        total = sum(weight.numel() for weight in self.run.model.parameters())
+        kinds = " and ".join(dict.fromkeys(type(algorithm).__name__ for algorithm in self.transform.algorithms))
+        weights = count(len(self.transform.parts), "weight")
+        log.info("%s", f"Sparsity: {kinds} on {weights}, with {size:,} of the {total:,} parameters.")
+        if self.run.spec.lora:
+            log.warning("LoRA's update is dense, so merging the adapters fills the pruned weights in again.")
+
+        first = self.stepper.transforms.steps
+        for algorithm in self.transform.algorithms:
+            targets = {step: algorithm.target(step) for step in _sampled(first, first + steps_left)}
+            most = max(targets, key=targets.__getitem__)
+            if targets[most] == 1:
+                log.warning("The sparsity reaches 1 by step %d, which prunes every weight. Set update.stop.", most)
+            elif targets[most] == 0:
+                log.warning("The sparsity of %s stays 0 in this run. Check its schedule.", type(algorithm).__name__)
+
+    def _take_masks(self, stored: StoredMasks, source: Checkpoint | Converted) -> None:
+        chain, model, shapes = self.stepper.transforms, self.run.model, source.shapes
+        off_target, pruned_blindly = [], []
+        for name, parts in self.transform.parts.items():
+            is_same_weight = shapes.get(name) == model.get_parameter(name).shape
+            rows = stored.rows.get(name, []) if is_same_weight else []
+            old = stored.read(name) if rows else None
+            mask = torch.ones_like(old) if old is not None else None
+            kept: list[int | None] = []
+            for part in parts:
+                algorithm = self.transform.algorithms[part.algorithm]
+                target = algorithm.target(chain.steps)
+                if old is not None and mask is not None and (part.start, part.stop) in rows:
+                    mask[part.rows] = old[part.rows]
+                    kept.append(own := int(old[part.rows].count_nonzero()))
+                    is_off = abs(1 - own / part.size - target) > OFF_TARGET + 1 / part.size
+                    off_target += [name] * (is_off and algorithm.init_method != "from_zeros")
+                else:
+                    kept.append(None)
+                    is_blind = algorithm.init_method in ("random", "checkerboard") and target > 0
+                    pruned_blindly += [name] * (is_blind and is_same_weight)
+            if mask is not None:
+                chain.load_state(Sparsify.name, name, {"mask": mask, "kept": kept})
+        if pruned_blindly:
+            log.warning(
+                "The first masks prune %s without regard to its trained values. To keep the largest weights, set "
+                "sparsity.init_method to topk; to keep its zeros, to from_zeros.",
+                source.path,
+            )
+        if off_target and not self._goes_on_unchanged():
+            log.warning(
+                "The masks of %s are kept, though their sparsity is not the params' (%s). To prune afresh, start from a "
+                "copy without masks: modelzoo convert %s plain.mdl",
+                source.path,
+                some(dict.fromkeys(off_target)),
+                source.path,
+            )
+
+    def _goes_on_unchanged(self) -> bool:
+        resumed = self.run.start.resumed
+        return bool(resumed and resumed.params.get("sparsity") == self.run.spec.resolved["sparsity"])
+
+
+def check_stored_masks(run: Run, source: Checkpoint | Converted | None) -> None:
+    """A resumed run must mask the same weights. A new one may mask others, or none."""
+    stored = masks_of(source).rows if source else {}
+    parts = run.sparsity.parts if run.sparsity else {}
+    wanted = {name: [(part.start, part.stop) for part in own] for name, own in parts.items()}
+    if source is None or stored == wanted:
+        return
+    freed = [name for name, rows in stored.items() if set(rows) - set(wanted.get(name, ()))]
+    if run.start.resumed and not run.spec.config.disable_strict_checkpoint_loading:
+        masked = [name for name in wanted if wanted[name] != stored.get(name)]
+        difference = (
+            f"has masks for {some(freed)}, and the params have none"
+            if freed
+            else (f"has no masks for {some(masked)}, and the params ask for them")
+        )
+        raise InputError(
+            f"{source.path} {difference}. To carry that run on, give it the `sparsity` that it had. To start a new run "
+            "from its weights, pass it as --checkpoint_path with --load_checkpoint_states model, in another --model_dir. "
+            "To change the sparsity in the middle of the run, pass --disable_strict_checkpoint_loading."
+        )
+    if freed:
+        log.info("The masks of %s are left out, so its zeros are free to train: %s.", source.path, some(freed))
+
+
+def mean_zeros(run: Run, steps: int | None) -> dict[str, float]:
+    """For the compiler: the share of each masked weight that is pruned, on average over a run of so many steps."""
+    if run.sparsity is None:
+        return {}
+    sampled = _sampled(0, (steps or 1) - 1)
+    return run.sparsity.shares(run.model, [fmean(map(one.target, sampled)) for one in run.sparsity.algorithms])
+
+
+def _sampled(first: int, last: int) -> list[int]:
+    return sorted({first + (last - first) * number // STEPS_SAMPLED for number in range(STEPS_SAMPLED + 1)})

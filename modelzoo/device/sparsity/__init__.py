@@ -1,0 +1,1 @@
+"""Unstructured weight sparsity, as an update transform. `modelzoo.common.sparsity` has the names for users."""
