@@ -264,8 +264,8 @@ def test_the_plan_charges_no_gradient_or_optimizer_state_for_frozen_weights():
     trained = lora["parameters"] - full["parameters"]
     assert full["memory"]["weight_store_bytes"] == 16 * full["parameters"]
     assert lora["memory"]["weight_store_bytes"] == 4 * full["parameters"] + 16 * trained
-    # Weights still go in for both passes, and only the gradients' third is saved.
-    assert lora["estimate"]["demand"]["link"] / full["estimate"]["demand"]["link"] == pytest.approx(2 / 3, abs=0.03)
+    # The gradients' third is saved, and the embeddings have no backward pass. Other weights still go in for both.
+    assert 1 / 2 < lora["estimate"]["demand"]["link"] / full["estimate"]["demand"]["link"] < 2 / 3
     heads = [next(one for one in report["kernels"] if one["name"].startswith("lm_head")) for report in (full, lora)]
     assert heads[1]["flops"] == pytest.approx(heads[0]["flops"] * 2 / 3)
     assert not [finding for finding in lora["findings"] if finding["severity"] != "note"]

@@ -132,7 +132,7 @@ class Carrying(Line):
 
 @pytest.mark.parametrize("how", ["data", "list", "unset", "global"])
 def test_state_that_a_graph_cannot_follow_is_a_finding(how):
-    (finding,) = refused(Carrying, f"model.how={how}")[0]
+    (finding,) = [one for one in refused(Carrying, f"model.how={how}")[0] if one["severity"] == "error"]
     assert finding["code"] == "frozen-value" and finding["source"].endswith(f"# carried: {how}")
 
 

@@ -172,7 +172,7 @@ def test_a_script_in_the_guides_style_trains_under_compat():
     Path("run.py").write_text(GUIDE_STYLE)
     python("-m", "modelzoo.compat", "run.py")
     losses = Results(Path("out")).losses
-    assert len(losses) == 20 and losses[-1] < losses[0] / 2
+    assert len(losses) == 20 and sum(losses[-5:]) / 5 < 0.3  # the script has no seed; guessing gives 0.69
 
 
 def test_the_analyzer_flags_a_slow_dataset_and_passes_a_fast_one():

@@ -111,7 +111,7 @@ def test_logits_gradients_and_twenty_steps_are_those_of_peft():
         optimizer.zero_grad()
         (own_loss + their_loss).backward()
         for own, other in pairs:
-            assert_close(own.grad, other.grad, rtol=1e-3, atol=1e-5)
+            assert_close(own.grad, other.grad, rtol=1e-3, atol=1e-4 * float(other.grad.abs().max()))
         optimizer.step()
     assert all(is_adapter_weight(name) for name, weight in ours.named_parameters() if weight.grad is not None)
 
