@@ -2,7 +2,7 @@
 
 import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -28,6 +28,7 @@ class Subject(NamedTuple):
     system: str  # as the params name it
     other_ends: tuple[str, ...] = ()  # the keys beside max_steps that would stop the run
     masked: Mapping[str, float] = {}  # the share of each weight that has a mask, or would have one under --sparsity
+    zeros_over: Callable[[int | None], Mapping[str, float]] = lambda steps: {}  # its `zeros` in a run of so many steps
 
 
 def plan(request: PlanRequest, subject: Subject, model_dir: Path) -> None:
@@ -38,13 +39,15 @@ def plan(request: PlanRequest, subject: Subject, model_dir: Path) -> None:
     profile = profile_of(program, report.target)
     tokens = profile.traits.tokens
     systems = _systems(request, subject)
+    samples = _samples(request, report, tokens)
+    steps = samples and math.ceil(samples / (report.batch_size * report.length.batches_per_step))
+    subject = subject._replace(program=replace(program, zeros=subject.zeros_over(steps)))
     choices = Choices(
         list(systems.values()),
         request.num_csx or [report.target.num_csx],
         request.batch_sizes or [program.batch.size],
         _sparsities(request, subject),
     )
-    samples = _samples(request, report, tokens)
     rows = compare(profile, report.target, choices, samples, report.length)
 
     best = next((row for row in rows if row.best), None)

@@ -58,7 +58,7 @@ def write_peft(opened: Opened, assets: dict[str, str], folder: Path) -> None:
     }
     if not theirs:
         raise InputError(
-            f"Each layer with an adapter in {source.path} was also trained whole. Leave out --format peft."
+            f"Each layer with an adapter in {source.path} was also trained whole, or pruned. Leave out --format peft."
         )
     theirs |= {new: theirs[old] for old, new in _RENAMED.items() if old in theirs}
     whole += [new for old, new in _RENAMED.items() if old in whole]

@@ -81,7 +81,8 @@ def all_pairs():
     while missing := [pair for pair in pairs if pair not in covered and completed(dict(pair))]:
         chosen = {}
         for pair in map(dict, missing):
-            if chosen | pair == pair | chosen and completed(chosen | pair):
+            agrees = all(chosen.get(axis, value) == value for axis, value in pair.items())
+            if agrees and completed(chosen | pair):
                 chosen |= pair
         rows.append(completed(chosen))
         covered |= pairs_in(rows[-1])

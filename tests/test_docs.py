@@ -18,10 +18,14 @@ PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("models/*/READM
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/workflow.md", "docs/lora.md", "docs/planning.md", "docs/sparsity.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/workflow.md", "docs/lora.md", "docs/planning.md", "docs/sparsity.md"]
+)
 def test_the_offline_commands(page):
     blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"))
-    script = "".join(block for block in blocks if not re.search(r"^make |pip install|--params shakespeare", block, re.MULTILINE))
+    script = "".join(
+        block for block in blocks if not re.search(r"^make |pip install|--params shakespeare", block, re.MULTILINE)
+    )
     done = subprocess.run(["bash", "-exc", script], env=os.environ | {"PATH": PATH}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "modelzoo run" in done.stderr and all(line.startswith("+") for line in done.stderr.splitlines())

@@ -36,6 +36,7 @@ SCHEDULE_SPELLINGS = {
     "gamma": ("decay_rate",),
     "decay_rate": ("gamma",),
 }
+_SPARSITY_SPELLINGS = {"type": "algorithm", "schedule": "sparsity"}
 _IDLE_IN_SCHEDULES = ("alpha", "disable_lr_steps_reset", "initial_learning_rate")
 # Keys that steer a real cluster, or that the Cerebras Model Zoo accepts and never reads.
 NO_EFFECT = {
@@ -89,6 +90,7 @@ def normalise(
             problems.error(key, f"`{name}` must be true or false, not {value!r}.")
         return key, bool(value)
 
+    respell_sparsity(data.get("sparsity"), problems, overriding)
     kind = str(optimizer.get("optimizer_type")).lower()
     if kind == "adamw" and "correct_bias" not in optimizer and {"weight_decay_rate", "beta1"} & optimizer.keys():
         problems.warnings.append(
@@ -146,6 +148,17 @@ def sparsity_section(value: Any, origin: Origin = Origin()) -> Any:  # noqa: B00
     """A bare number is the short way to write static masks with the default filter, and 0 is none."""
     is_fraction = isinstance(value, int | float) and not isinstance(value, bool)
     return {Key.at("sparsity", origin): value} if is_fraction and value else value
+
+
+def respell_sparsity(section: Any, problems: Problems, overriding: bool = False) -> None:
+    for entry in section if isinstance(section, list) else [section]:
+        for old, new in _SPARSITY_SPELLINGS.items():
+            if isinstance(entry, dict) and old in entry:
+                key = written(entry, old)
+                if new in entry and not overriding:
+                    problems.error(key, f"`{old}` and `{new}` mean the same in `sparsity`. Keep one.")
+                entry.pop(new, None)
+                entry[Key.at(new, origin_of(key))] = entry.pop(old)
 
 
 def _sections(data: dict[str, Any], problems: Problems) -> None:

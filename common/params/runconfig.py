@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from modelzoo.common.params.section import Count, Invalid, Positive, Section
 
 Mode = Literal["train", "eval", "train_and_eval", "eval_all", "predict", "analyze_input"]
-STATES = ("model", "optimizer", "global_step", "dataloader", "grad_scaler", "random", "callbacks")
+STATES = ("model", "optimizer", "global_step", "dataloader", "grad_scaler", "random", "callbacks", "sparsity")
 
 
 class RunConfig(Section):
@@ -114,7 +114,7 @@ class RunConfig(Section):
     @field_validator("load_checkpoint_states")
     @classmethod
     def _states(cls, value: str) -> str:
-        names = {name.strip() for name in value.split(",")} - {"all", "schedulers", "lr_scheduler", "sparsity", *STATES}
+        names = {name.strip() for name in value.split(",")} - {"all", "schedulers", "lr_scheduler", *STATES}
         if names:
             raise ValueError(f"expected `all` or some of {', '.join(STATES)}, got {', '.join(sorted(names))!r}.")
         return value

@@ -13,8 +13,6 @@ from modelzoo.signatures import constructor_arguments
 # Globs, or a function of a weight's name and the weight. None is the default filter.
 ParamFilter = Sequence[str] | Callable[[str, Tensor], bool] | None
 
-_SYNONYMS = {"type": "algorithm", "schedule": "sparsity"}
-
 
 class SparsityEntry(NamedTuple):
     """An algorithm, and the weights that it is for. Of several entries, a weight takes the first that selects it."""
@@ -42,11 +40,6 @@ def _entry(given: Any, path: KeyPath, problems: Problems) -> SparsityEntry | Non
         )
         return None
     keys, errors_before = dict(given), len(problems.errors)
-    for old, new in _SYNONYMS.items():
-        if old in keys and new in keys:
-            problems.error_at((*path, old), f"`{old}` and `{new}` mean the same. Keep one.")
-        if old in keys:
-            keys[new] = keys.pop(old)
     if keys.pop("add_summaries", None) is not None:
         problems.no_effect.append("sparsity.add_summaries (the sparsity is always logged)")
     globs = _globs(keys.pop("param_filter", None), (*path, "param_filter"), problems)

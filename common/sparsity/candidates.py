@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from modelzoo.common.model_spec import ModelOffer
 from modelzoo.common.pytorch.layers import MultiheadAttention, TransformerDecoderLayer, TransformerEncoderLayer
+from modelzoo.common.pytorch.lora import is_adapter_weight
 
 _DENSE_BY_DEFAULT = ("embedding", "norm", "lm_head", "pe_helper")
 
@@ -42,7 +43,8 @@ class Candidate(NamedTuple):
     @property
     def is_default(self) -> bool:
         """Whether the default filter selects it."""
-        return len(self.shape) > 1 and not any(word in self.vendor_names[0].lower() for word in _DENSE_BY_DEFAULT)
+        is_dense = any(word in self.vendor_names[0].lower() for word in _DENSE_BY_DEFAULT)
+        return len(self.shape) > 1 and not is_dense and not is_adapter_weight(self.name)
 
 
 def candidates(model: nn.Module) -> Iterator[Candidate]:

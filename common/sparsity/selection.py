@@ -8,14 +8,14 @@ from typing import Any
 
 from torch import nn
 
-from modelzoo.common.params.legacy_dialect import sparsity_section
+from modelzoo.common.params import load_params
 from modelzoo.common.params.problems import Problems
 from modelzoo.common.params.sparsity import ParamFilter, SparsityEntry, read_sparsity
 from modelzoo.common.sparsity.candidates import Candidate, candidates
 from modelzoo.console import log
 from modelzoo.device.sparsity.algorithms import SparsityAlgorithm
 from modelzoo.device.sparsity.transform import Part, Sparsify
-from modelzoo.errors import ArgumentError
+from modelzoo.errors import ArgumentError, InputError
 
 MOST_NAMES_SHOWN = 12
 
@@ -32,7 +32,11 @@ def sparsify(model: nn.Module, sparsity: Any, seed: int = 0) -> Sparsify:
     elif isinstance(sparsity, Mapping) and all(isinstance(one, SparsityAlgorithm) for one in sparsity.values()):
         entries = [SparsityEntry(one, [key] if isinstance(key, str) else key) for key, one in sparsity.items()]
     else:
-        entries = read_sparsity(sparsity_section(sparsity), problems)
+        entries = read_sparsity(load_params({"sparsity": sparsity}).get("sparsity"), problems)
+    if not (entries or problems.errors):
+        raise InputError(
+            f"sparsify was given no sparsity, but {sparsity!r}. For a dense model, leave the transform out."
+        )
     return select(model, entries, seed, problems)
 
 
@@ -47,6 +51,7 @@ def select(model: nn.Module, entries: Sequence[SparsityEntry], seed: int, proble
             problems.error_at((*entry.path, "param_filter"), _nothing_selected(entry, everything, bool(matched)))
         _check_shapes(entry, [everything[place] for place in own], problems)
         taken |= dict.fromkeys(own, number)
+    _check_dense_gradients(model, [everything[place] for place in taken], problems)
     problems.raise_errors()
 
     parts: dict[str, list[Part]] = {}
@@ -97,3 +102,11 @@ def _check_shapes(entry: SparsityEntry, selected: list[Candidate], problems: Pro
             fix = "Choose a divisor, or leave that weight out of param_filter."
             problems.error_at((*entry.path, error.argument), f"{error.problem}, the shape in {one.name}. {fix}")
             return
+
+
+def _check_dense_gradients(model: nn.Module, selected: list[Candidate], problems: Problems) -> None:
+    tables = {module.weight for module in model.modules() if getattr(module, "sparse", False) is True}
+    for one in selected:
+        if one.weight in tables:
+            fix = "Build it without sparse=True, or leave it out of param_filter."
+            problems.error_at(("sparsity",), f"{one.name} has sparse gradients, which cannot be masked. {fix}")

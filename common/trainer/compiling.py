@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from modelzoo.common.plan_request import PlanRequest
 from modelzoo.common.planning import Subject, plan
-from modelzoo.common.sparsity import sparsify
+from modelzoo.common.sparsity.selection import sparsify
 from modelzoo.common.trainer.batches import Batch, count_shape, weighted_loss
 from modelzoo.common.trainer.blame import with_params_keys
 from modelzoo.common.trainer.ending import steps_in_epochs
@@ -91,7 +92,9 @@ def compile_only(run: Run) -> Results:
 
 def _masked_shares(run: Run, request: PlanRequest) -> dict[str, float]:
     """By the params' filters, or else by the default one if the plan asks for sparsity."""
-    transform = run.sparsity or sparsify(run.model, max(request.sparsities, default=0))
+    if not (run.sparsity or any(request.sparsities)):
+        return {}
+    transform = run.sparsity or sparsify(run.model, max(request.sparsities))
     return transform.shares(run.model, [1] * len(transform.algorithms))
 
 
@@ -109,6 +112,7 @@ def plan_only(run: Run, request: PlanRequest) -> Results:
         config.system,
         other_ends,
         _masked_shares(run, request),
+        partial(mean_zeros, run),
     )
     plan(request, subject, run.spec.model_dir)
     return Results(run.spec.model_dir)

@@ -117,7 +117,8 @@ class Trainer:
 
     def fit(self) -> None:
         config = self.config
-        self.stepper.start()  # before signals are put off, since this may wait for a busy server
+        # Before signals are put off, since this may wait for a busy server.
+        self.stepper.start(host_access_follows=bool(self.callbacks))
         with (
             stop_requests() as requests,
             closing(self.stream),
@@ -192,6 +193,7 @@ class Trainer:
         if self.sparse:
             details |= self.device.updater.transform_statistics()
             numbers |= {name: details[name] for name in ("sparsity/target", "sparsity/actual")}
+            self.sparse.check_actual(details)
         self._notify("on_log", self.reporter.record("train", self.step, numbers, collected, details))
 
     def evaluate(self, requests: list[int], records: bool = True) -> None:

@@ -69,9 +69,13 @@ class Stepper:
             if self._started:
                 self.device.optimizer = optimizer
 
-    def start(self) -> None:
-        """Call this once the weights and the optimizer's state are loaded, before the first step."""
-        self._prepare_transforms()
+    def start(self, host_access_follows: bool = False) -> None:
+        """Call this once the weights and the optimizer's state are loaded, before the first step.
+
+        If a `host_access` that may still set the weights follows, the transforms are prepared only at its end.
+        """
+        if not host_access_follows:
+            self._prepare_transforms()
         self.device.start(self._optimizer, self.transforms)
         self._started = True
 
@@ -98,6 +102,7 @@ class Stepper:
         if edit_gradients is not None and not overflowed:
             device.updater.expose_gradients(divisor)
             with self.host_access():
+                self._transform_for_host()
                 edit_gradients()
             norm = divisor = overflowed = None
 
@@ -123,14 +128,20 @@ class Stepper:
         holds for weights, buffers and optimizer state, `requires_grad`, modules, their modes, attributes and hooks.
         Every rank must make the same changes. The block may be nested, and entered before `start`.
 
-        On a CPU or GPU it costs almost nothing. The emulator looks the model over, and captures its steps again if
-        they could differ. From a server, the first block after a step fetches all the weights and optimizer state.
+        Sparse weights are masked again afterwards, and a CPU or GPU has no other cost. The emulator looks the model
+        over, and captures its steps again if they could differ. From a server, the first block after a step fetches
+        all the weights and optimizer state.
         """
         is_outermost = not self.device.in_host_access
         with self.device.host_access():
             yield
             if is_outermost and self._started:
                 self._prepare_transforms()
+
+    def _transform_for_host(self) -> None:
+        for name, weight in self.device.model.named_parameters() if self.transforms else ():
+            if weight.grad is not None:
+                weight.grad = self.transforms.gradient_for_host(name, weight, weight.grad, self._optimizer)
 
     def _prepare_transforms(self) -> None:
         if self.transforms:

@@ -53,6 +53,10 @@ class UpdateTransform:
         """What counts towards the norm, of this rank's shard of a gradient that is still scaled."""
         return gradient
 
+    def gradient_for_host(self, site: Site, gradient: Tensor) -> Tensor:
+        """What a user's code is to see of a gradient, or of one backward pass's part of it, before `before_step`."""
+        return gradient
+
     def before_step(self, site: Site) -> None:
         """The gradient is unscaled and clipped by norm."""
 
@@ -150,6 +154,12 @@ class TransformChain:
     def gradient_for_norm(self, name: str, weight: Tensor, gradient: Tensor, optimizer: Optimizer) -> Tensor:
         for transform, site in self._sites(name, weight, optimizer):
             gradient = transform.gradient_for_norm(site, gradient)
+        return gradient
+
+    @torch.no_grad()
+    def gradient_for_host(self, name: str, weight: Tensor, gradient: Tensor, optimizer: Optimizer) -> Tensor:
+        for transform, site in self._sites(name, weight, optimizer):
+            gradient = transform.gradient_for_host(site, gradient)
         return gradient
 
     @torch.no_grad()

@@ -30,10 +30,12 @@ from modelzoo.cli.main import main
 from modelzoo.common.checkpoints import Checkpoint
 from modelzoo.common.checkpoints.foreign import open_foreign
 from modelzoo.common.checkpoints.masks import masks_of
+from modelzoo.common.params import load_params
 from modelzoo.common.pytorch.layers import TransformerEncoderLayer
-from modelzoo.common.run_utils import run
-from modelzoo.common.sparsity import DynamicSparsityAlgorithm, Static, sparsify
+from modelzoo.common.run_utils import Callback, run
+from modelzoo.common.sparsity import DynamicSparsityAlgorithm, Static
 from modelzoo.common.sparsity.candidates import candidates
+from modelzoo.common.sparsity.selection import sparsify
 from modelzoo.common.trainer import Results
 from modelzoo.errors import InputError, RunError
 from modelzoo.models import load
@@ -180,6 +182,50 @@ def test_a_users_algorithm_is_named_in_params_and_refused_by_a_server(address):
         fit(Line, points, setting, target_device="CSX", cs_ip=address)
 
 
+def test_the_first_masks_follow_weights_that_a_callback_sets():
+    class Setting(Callback):
+        def on_train_start(self, trainer):
+            trainer.model.layer.weight.data.copy_(torch.tensor([0, 5, 0, 7]))
+
+    found = fit(Line, points, "sparsity={sparsity: 0.5, init_method: topk}", callbacks=[Setting()])
+    assert stored_masks(found.checkpoint)["layer.weight"].tolist() == [[False, True, False, True]]
+
+
+@pytest.mark.parametrize("on_server", [False, True])
+def test_a_callback_sees_masked_gradients_and_rigl_whole_ones_under_a_dynamic_scale(on_server, address):
+    class Looking(Callback):
+        def on_before_update(self, trainer):
+            assert zeros_in(trainer.model.layer.weight.grad) == 0.5
+
+    settings = [
+        "sparsity={algorithm: rigl, sparsity: 0.5, update: {freq: 2}, drop_fraction: 1}",
+        "model.fp16_type=float16",
+    ]
+    settings += ["optimizer.loss_scaling_factor=dynamic", "optimizer.initial_loss_scale=8"]
+    flags = {"target_device": "CSX", "cs_ip": address if on_server else None}
+    watched, plain = (fit(Line, points, *settings, callbacks=callbacks, **flags) for callbacks in ([Looking()], []))
+    agree(watched.losses, plain.losses)
+    assert_same_masks(watched.checkpoint, plain.checkpoint)
+
+
+def test_lora_on_pruned_weights_has_dense_adapters(on_cpu):
+    params = sparse({"sparsity": 0.5, "init_method": "from_zeros"}, "model.lora_params={r: 2}")
+    found = train("gpt2", params, steps=2, checkpoint_path=str(on_cpu.checkpoint), **FROM_WEIGHTS)
+    assert not [name for name in stored_masks(found.checkpoint) if "lora" in name]
+    assert found.model.decoder.layers[0].linear2.lora_B.all()
+
+
+def test_a_sparsity_that_is_far_from_its_target_is_warned_of_once(capsys):
+    fit(Line, points, "sparsity={sparsity: 0.75, init_method: from_zeros}")
+    assert capsys.readouterr().out.count("layer.weight is 0% sparse, and its target is 75%") == 1
+
+
+def test_a_new_run_can_carry_a_schedule_on(on_cpu):
+    start = {"checkpoint_path": str(on_cpu.checkpoint), "load_checkpoint_states": "model,sparsity"}
+    found = train("gpt2", sparse(MIXED), steps=3, **start)
+    assert found.history[-2]["sparsity/actual"] == on_cpu.history[-2]["sparsity/actual"]
+
+
 # Params and filters.
 
 
@@ -196,7 +242,6 @@ def test_a_users_algorithm_is_named_in_params_and_refused_by_a_server(address):
         ("{sparsity: 0.5, param_filters: x}", "Did you mean 'param_filter'"),
         ("{sparsity: 0.5, schedule: 0.5}", "mean the same"),
         ("{sparsity: [0.5, 0.6]}", "set `algorithm` to gmp"),
-        ("{algorithm: gmp, sparsity: 0.5}", r"write a list: \[0.5\]"),
         ("{algorithm: gmp, sparsity: {type: cubic, init: 0}}", "linear, exp, power, cosine"),
         ("{algorithm: gmp, sparsity: {type: linear, init: 0}}", "needs `slope`"),
         ("{algorithm: set, sparsity: 0.5, update: {frequency: 2}}", "sparsity.update: expected"),
@@ -217,7 +262,8 @@ def test_a_mistake_is_refused_with_its_place_and_a_fix(section, message):
 def test_the_short_form_synonyms_and_overrides_give_one_run():
     expected = train("gpt2", sparse({"algorithm": "static", "sparsity": 0.5, "init_method": "topk"}), steps=2).losses
     legacy = sparse({"type": "Static", "schedule": 0.5, "init_method": "topk", "add_summaries": True})
-    for params in (legacy, tiny("gpt2", "sparsity=0.5", "sparsity.init_method=topk", exact=True)):
+    overridden = load_params(sparse({"schedule": 0.9, "init_method": "topk"}), ["sparsity.sparsity=0.5"])
+    for params in (legacy, overridden, tiny("gpt2", "sparsity=0.5", "sparsity.init_method=topk", exact=True)):
         assert train("gpt2", params, steps=2).losses == expected
 
 
@@ -283,7 +329,7 @@ def test_fine_tuning_dense_frees_the_zeros_and_sparse_keeps_the_masks(on_cpu, ca
     freed = train("gpt2", tiny("gpt2", exact=True), steps=2, **start)
     assert zeros_in(freed.model.decoder.layers[0].linear2.weight) == 0 and not stored_masks(freed.checkpoint)
     kept = train("gpt2", sparse({"sparsity": 0.9, "param_filter": "*linear2.weight"}), steps=2, **start)
-    assert "are kept, though their sparsity is not the params'" in capsys.readouterr().out
+    assert "are kept until an update, though their sparsity is not the params'" in capsys.readouterr().out
     assert all(
         mask.equal(stored_masks(on_cpu.checkpoint)[name]) for name, mask in stored_masks(kept.checkpoint).items()
     )
@@ -304,7 +350,9 @@ def test_a_resume_keeps_its_sparsity_unless_told(on_cpu, dense):
             train("gpt2", params, **start)
         found = train("gpt2", params, **start, disable_strict_checkpoint_loading=True)
         assert found.step == source.step + 1 and bool(stored_masks(found.checkpoint)) == (source is dense)
-    with pytest.raises(InputError, match="sparsity"):  # a finished run does not pass for one with other masks
+    with pytest.raises(
+        InputError, match=r"(?s)holds a run that finished.*\n  sparsity: "
+    ):  # a finished run does not pass for one with other masks
         train("gpt2", sparse(0.5), model_dir=on_cpu.model_dir)
 
 
@@ -399,4 +447,12 @@ def test_a_plan_gives_the_gain_as_a_range_and_the_published_saving(capsys):
     assert plain["hours_low"] > half["hours_low"] > most["hours_low"]
     assert 1 == plain["sparse_gain_high"] < half["sparse_gain_high"] < most["sparse_gain_high"] < 2.5
     assert "Sparsity spares 60% of the FLOPs" in most["remark"]  # as Thangarasa et al. (2023) give for this model
+    assert most["sparse_gain_high"] > 1.5  # the step is nearly all arithmetic, and much of that is the products'
     assert f"1 to {most['sparse_gain_high']:.2f}" in capsys.readouterr().out
+
+
+def test_a_plan_averages_a_schedule_over_the_planned_steps():
+    ramp = "sparsity={algorithm: gmp, sparsity: [0, 0.8], update: {steps: [0, 5000]}}"
+    with pytest.raises(SystemExit, match="0"):
+        main(["plan", "gpt2", "--set", ramp, "--set", "train_input.batch_size=10", "--samples", "100k", "-o", "plan"])
+    assert json.loads(Path("plan/plan.json").read_text())[0]["sparsity"] == pytest.approx(0.4, abs=0.01)

@@ -11,11 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from modelzoo.common.sparsity import GMP, SET, DynamicSparsityAlgorithm, RigL, Static, sparsify
+from modelzoo.common.sparsity import GMP, SET, DynamicSparsityAlgorithm, RigL, Static
+from modelzoo.common.sparsity.selection import sparsify
 from modelzoo.device import ClipByValue, DeviceOptions, LossScaling, Stepper, open_device
 from modelzoo.device.sparsity import masks
 from modelzoo.device.sparsity.schedules import UpdateSchedule, ValueSchedule
-from modelzoo.errors import RunError
+from modelzoo.errors import InputError, RunError
 
 GOLDEN = json.loads((SHARED / "compat/golden/sparsity.json").read_text()) if SHARED.is_dir() else {"cases": []}
 CASES = {case["name"]: case for case in GOLDEN["cases"]}
@@ -112,10 +113,19 @@ def test_the_vendors_schedules_and_counts():
 
 
 @given(st.lists(st.integers(-3, 3), min_size=1, max_size=40), st.integers(0, 41))
-def test_the_largest_are_those_of_a_stable_sort(values, count):
+def test_the_largest_are_those_of_a_sort(values, count):
     scores = torch.tensor(values).float()
-    expected = scores.argsort(descending=True, stable=True)[:count].sort().values
-    assert masks.largest(scores, count).nonzero()[:, 0].equal(expected)
+    found = scores[masks.largest(scores, count)]
+    assert found.sort(descending=True).values.equal(scores.sort(descending=True).values[:count])
+
+
+def test_a_weight_that_starts_at_zero_keeps_some_of_every_row(cpu):
+    assert mask_of(started(cpu, torch.zeros(8, 64), Static(0.75, "topk"))).any(1).all()
+
+
+def test_a_table_with_sparse_gradients_is_refused():
+    with pytest.raises(InputError, match="weight has sparse gradients"):
+        sparsify(nn.Sequential(nn.Embedding(4, 4, sparse=True)), 0.5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])

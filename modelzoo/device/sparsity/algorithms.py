@@ -12,6 +12,7 @@ from modelzoo.errors import ArgumentError, suggest
 
 INIT_METHODS = ("random", "topk", "from_zeros", "checkerboard")
 ALGORITHMS: dict[str, type["SparsityAlgorithm"]] = {}  # every subclass, by its name in lower case
+BUILT_IN: dict[str, type["SparsityAlgorithm"]] = {}  # ours, which a server has too
 
 
 class SparsityAlgorithm:
@@ -24,7 +25,9 @@ class SparsityAlgorithm:
 
     def __init_subclass__(cls) -> None:
         if not cls.__name__.startswith("_") and cls.__name__ != "DynamicSparsityAlgorithm":
-            ALGORITHMS[cls.__name__.lower()] = cls
+            name = cls.__name__.lower()
+            if name not in BUILT_IN:  # a params file must mean the same whatever has been imported
+                ALGORITHMS[name] = cls
 
     def __init__(self, sparsity: Schedule, init_method: str = "random") -> None:
         if init_method not in INIT_METHODS:
@@ -106,13 +109,6 @@ class GMP(DynamicSparsityAlgorithm):
 
     needs_gradient = False
 
-    def __init__(
-        self, sparsity: Schedule, update: Mapping[str, Any] | None = None, init_method: str = "random"
-    ) -> None:
-        super().__init__(sparsity, update, init_method)
-        if self.sparsity.is_constant:
-            raise ArgumentError("sparsity", f"GMP takes a schedule. To prune once, write a list: [{sparsity}].")
-
     def update_mask(self, p: Tensor, mask: Tensor, sparsity: float) -> Tensor:
         return largest(_magnitudes(p, mask), kept_count(p.numel(), sparsity))
 
@@ -182,9 +178,10 @@ class RigL(_DropAndGrow):
         super().__init__(sparsity, update, init_method, drop_fraction)
         if balance_in_groups is not None and balance_out_groups is not None:
             raise ArgumentError("balance_in_groups", "this cannot be combined with balance_out_groups. Keep one.")
-        self._axis = 0 if balance_in_groups is None else 1
-        self._argument = ("balance_out_groups", "balance_in_groups")[self._axis]
-        self._groups = (balance_out_groups, balance_in_groups)[self._axis]
+        if balance_in_groups is None:
+            self._argument, self._groups, self._axis = "balance_out_groups", balance_out_groups, 0
+        else:
+            self._argument, self._groups, self._axis = "balance_in_groups", balance_in_groups, 1
         if self._groups is not None and (type(self._groups) is not int or self._groups < 1):
             raise ArgumentError(self._argument, f"expected a whole number above 0, got {self._groups!r:.80}.")
 
@@ -194,7 +191,7 @@ class RigL(_DropAndGrow):
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
         if self._groups and (len(shape) <= self._axis or shape[self._axis] % self._groups):
-            lines = ("rows", "columns")[self._axis]
+            lines = "columns" if self._axis else "rows"
             raise ArgumentError(self._argument, f"{self._groups} does not divide the {lines} of {list(shape)}")
 
     def _in_groups(self, choose: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -205,7 +202,7 @@ class RigL(_DropAndGrow):
         return super().as_params() | {self._argument: self._groups}
 
 
-BUILT_IN = {kind.__name__.lower(): kind for kind in (Static, GMP, SET, RigL)}
+BUILT_IN.update(ALGORITHMS)
 
 
 def _magnitudes(weight: Tensor, mask: Tensor) -> Tensor:

@@ -16,14 +16,18 @@ def kept_count(size: int, dropped: float) -> int:
 
 
 def largest(scores: Tensor, count: int) -> Tensor:
-    """True at the `count` largest scores. Ties go to the earlier position, so that all devices and ranks choose alike."""
+    """True at the `count` largest scores.
+
+    Ties are drawn from the CPU's generator. By position, a weight that starts at zero would keep only its first rows.
+    """
     if count <= 0 or count >= scores.numel():
         return torch.full_like(scores, count > 0, dtype=torch.bool)
     flat = scores.flatten().float().nan_to_num(0)
     threshold = flat.kthvalue(flat.numel() - count + 1).values
     chosen = flat > threshold
     tied = (flat == threshold).nonzero()[:, 0]
-    chosen[tied[: count - int(chosen.count_nonzero())]] = True
+    drawn = torch.randperm(len(tied), device="cpu")[: count - int(chosen.count_nonzero())]
+    chosen[tied[drawn.to(tied.device)]] = True
     return chosen.view(scores.shape)
 
 

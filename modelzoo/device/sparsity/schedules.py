@@ -84,8 +84,8 @@ def _items_of(argument: str, kind: str, keys: Mapping[str, Any]) -> Any:
 
 def _formula_keys(argument: str, kind: str, given: Mapping[str, Any]) -> dict[str, float]:
     _, defaults = _FORMULAS[kind]
-    for key in given.keys() - defaults.keys():
-        raise ArgumentError(argument, f"a {kind} schedule has no key `{key}`. {suggest(str(key), defaults)}")
+    if unknown := [str(key) for key in given if key not in defaults]:
+        raise ArgumentError(argument, f"a {kind} schedule has no key `{unknown[0]}`. {suggest(unknown[0], defaults)}")
     keys = {}
     for key, value in (defaults | dict(given)).items():
         if value is None:
@@ -116,8 +116,10 @@ class UpdateSchedule:
         if not isinstance(update, Mapping) or ("freq" in update) == ("steps" in update):
             raise ArgumentError("update", f"expected {{freq: 100}} or {{steps: [0, 100]}}, got {update!r:.80}.")
         known = ("steps",) if "steps" in update else ("freq", "start", "stop")
-        for key in update.keys() - set(known):
-            raise ArgumentError(f"update.{key}", f"unknown key beside `{known[0]}`. {suggest(str(key), known)}")
+        if unknown := [str(key) for key in update if key not in known]:
+            raise ArgumentError(
+                f"update.{unknown[0]}", f"unknown key beside `{known[0]}`. {suggest(unknown[0], known)}"
+            )
         self._steps: Sequence[int]
         if "steps" in update:
             listed = update["steps"] if isinstance(update["steps"], list | tuple) else [update["steps"]]

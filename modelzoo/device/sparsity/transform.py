@@ -15,6 +15,10 @@ from modelzoo.device.sparsity.masks import zero_outside
 from modelzoo.device.transforms import Site, State, UpdateTransform, register_transform
 from modelzoo.errors import RunError
 
+# The key of a step's whole gradient, until the mask is updated. It is in a list, which no store gives a lasting place.
+UNMASKED = "unmasked"
+NO_MASK_YET = None  # in `kept`, for a part whose first mask is still to be made
+
 
 class Part(NamedTuple):
     """Rows of a weight that are masked as one tensor: all of them, or the q, k or v of a fused projection."""
@@ -47,15 +51,15 @@ class Sparsify(UpdateTransform):
         return self.parts.keys()
 
     def prepare(self, site: Site) -> None:
-        """Make the first mask of each part that has none. A count of None in `kept` marks such a part."""
+        """Make the first mask of each part that has none."""
         parts, state = self.parts[site.name], site.state
         if "mask" in state and state["mask"].shape != site.weight.shape:
             raise RunError(f"{site.name} has changed its shape, and its mask has not. Leave it out of param_filter.")
-        counts = state.get("kept", [None] * len(parts))
-        if None in counts:
+        counts = state.get("kept", [NO_MASK_YET] * len(parts))
+        if NO_MASK_YET in counts:
             weight = gathered(site.weight)
             mask = gathered(state["mask"]) if "mask" in state else torch.ones_like(weight, dtype=torch.bool)
-            for part in (part for part, count in zip(parts, counts, strict=True) if count is None):
+            for part in (part for part, count in zip(parts, counts, strict=True) if count is NO_MASK_YET):
                 algorithm = self.algorithms[part.algorithm]
                 if (
                     isinstance(algorithm, DynamicSparsityAlgorithm)
@@ -73,9 +77,16 @@ class Sparsify(UpdateTransform):
         zero_outside(local_shard(site.state["mask"]), [masked])
         return masked
 
-    def before_step(self, site: Site) -> None:
+    def gradient_for_host(self, site: Site, gradient: Tensor) -> Tensor:
         if self._needs_gradient(site):
-            site.state["gradient"] = site.gradient.clone()
+            earlier = site.state.get(UNMASKED)
+            site.state[UNMASKED] = [gradient + earlier[0] if earlier else gradient.clone()]
+        zero_outside(local_shard(site.state["mask"]), [local_shard(gradient)])
+        return gradient
+
+    def before_step(self, site: Site) -> None:
+        if self._needs_gradient(site) and UNMASKED not in site.state:
+            site.state[UNMASKED] = [site.gradient.clone()]
         zero_outside(local_shard(site.state["mask"]), [local_shard(site.gradient)])
 
     def after_step(self, site: Site) -> None:
@@ -99,7 +110,7 @@ class Sparsify(UpdateTransform):
     def _update_mask(self, site: Site, due: list[tuple[Part, DynamicSparsityAlgorithm]]) -> None:
         """Every rank works out the whole mask, from the same weights and gradients, and keeps its own shard."""
         weight, mask, step = gathered(site.weight), gathered(site.state["mask"]), site.step + 1
-        gradient = gathered(site.state.pop("gradient")) if "gradient" in site.state else None
+        gradient = gathered(*site.state.pop(UNMASKED)) if UNMASKED in site.state else None
         for part, algorithm in due:
             p = weight[part.rows].clone()
             p.grad = None if gradient is None else gradient[part.rows]

@@ -18,7 +18,7 @@ from modelzoo.device.emulator.compiler.host_split import HostMemory
 from modelzoo.device.emulator.compiler.systems import System
 from modelzoo.device.emulator.remote import wire
 from modelzoo.device.emulator.remote.job import Job, JobSettings, start_fork_server
-from modelzoo.device.sparsity.transform import Sparsify
+from modelzoo.device.sparsity import transform  # noqa: F401 (registers it)
 from modelzoo.device.transforms import TRANSFORMS
 from modelzoo.errors import InputError
 from modelzoo.memory import usable_memory
@@ -137,8 +137,7 @@ class Server:
         return torch.cuda.get_device_properties(self.device).total_memory if is_gpu else self._job_bytes
 
     def _run_job(self, opening: wire.Message, stream: Iterator[bytes], context: Any) -> Iterator[bytes]:
-        transforms = TRANSFORMS | {Sparsify.name: Sparsify}
-        settings = JobSettings(self.optimizers, transforms, self.device, self.weight_store, self._job_bytes)
+        settings = JobSettings(self.optimizers, TRANSFORMS, self.device, self.weight_store, self._job_bytes)
         with closing(Job(settings, opening, stream)) as job:
             if not context.add_callback(job.kill):  # the client has gone already
                 return
