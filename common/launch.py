@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from modelzoo import console
-from modelzoo.common import input_analysis, plan_request
+from modelzoo.common import input_analysis, plan_request, script_flags
 from modelzoo.common.trainer import Callback, Results
 from modelzoo.common.trainer.signals import Stopped, stop_requests
 from modelzoo.errors import InputError
@@ -79,6 +79,13 @@ def _run_spec(
     from modelzoo.common.model_spec import ModelSpec
     from modelzoo.common.trainer.run_spec import resolve, translate
 
+    before_script = script_flags.take().given
+    if precision := before_script.pop("precision", None):
+        overrides = [
+            *overrides,
+            "model.mixed_precision=false" if precision == "float32" else f"model.fp16_type={precision}",
+        ]
+    flags = {**flags, **before_script}
     if input_analysis.requested.get():
         flags = {
             **flags,

@@ -2,13 +2,16 @@
 
 import math
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from torch import nn
+
 from modelzoo.common.params.system_file import read_system
 from modelzoo.common.plan_request import PlanRequest
+from modelzoo.common.sparsity.selection import sparsify
 from modelzoo.console import log
 from modelzoo.device import Report, publish_report
 from modelzoo.device.emulator.compiler import comparison_views, report_text
@@ -16,6 +19,7 @@ from modelzoo.device.emulator.compiler.comparison import Choices, Row, compare
 from modelzoo.device.emulator.compiler.step_profile import profile_of
 from modelzoo.device.emulator.compiler.systems import System
 from modelzoo.device.emulator.program import Program
+from modelzoo.device.sparsity.transform import Sparsify
 from modelzoo.errors import InputError, RunError, count
 from modelzoo.files import write_json, write_text
 
@@ -27,8 +31,9 @@ class Subject(NamedTuple):
     report: Report  # from validating it; it has the target and the length of the job
     system: str  # as the params name it
     other_ends: tuple[str, ...] = ()  # the keys beside max_steps that would stop the run
-    masked: Mapping[str, float] = {}  # the share of each weight that has a mask, or would have one under --sparsity
-    zeros_over: Callable[[int | None], Mapping[str, float]] = lambda steps: {}  # its `zeros` in a run of so many steps
+    model: nn.Module | None = None  # if it is PyTorch's
+    sparsity: Sparsify | None = None
+    is_own_loop: bool = False  # so that it has no params
 
 
 def plan(request: PlanRequest, subject: Subject, model_dir: Path) -> None:
@@ -41,12 +46,12 @@ def plan(request: PlanRequest, subject: Subject, model_dir: Path) -> None:
     systems = _systems(request, subject)
     samples = _samples(request, report, tokens)
     steps = samples and math.ceil(samples / (report.batch_size * report.length.batches_per_step))
-    subject = subject._replace(program=replace(program, zeros=subject.zeros_over(steps)))
+    own_sparsity = _own_sparsity(subject, steps)
     choices = Choices(
         list(systems.values()),
         request.num_csx or [report.target.num_csx],
         request.batch_sizes or [program.batch.size],
-        _sparsities(request, subject),
+        _sparsities(request, subject, own_sparsity, steps),
     )
     rows = compare(profile, report.target, choices, samples, report.length)
 
@@ -57,7 +62,7 @@ def plan(request: PlanRequest, subject: Subject, model_dir: Path) -> None:
         f"{report.target.mixed_dtype or 'float32'})",
         facts=_facts(subject, choices, samples),
         rows=rows,
-        advice=_advice(best, typed_names[best.system], subject) if best else "",
+        advice=_advice(best, typed_names[best.system], subject, own_sparsity) if best else "",
         report=report.to_dict(),
     )
     model_dir.mkdir(parents=True, exist_ok=True)
@@ -84,20 +89,28 @@ def _systems(request: PlanRequest, subject: Subject) -> dict[str, System]:
     return {name: replace(system, checkpoint_seconds_per_billion=seconds) for name, system in systems.items()}
 
 
-def _sparsities(request: PlanRequest, subject: Subject) -> dict[float, Mapping[str, float]]:
+def _sparsities(
+    request: PlanRequest, subject: Subject, own: float, steps: int | None
+) -> dict[float, Mapping[str, float]]:
+    """Each level, with the pruned share of each weight. The filters are the subject's, or else the default one."""
+    model, transform = subject.model, subject.sparsity
     if not request.sparsities:
-        return {_own_sparsity(subject): subject.program.zeros}
-    if any(request.sparsities) and not subject.masked:
+        return {own: transform.mean_shares(model, steps) if model and transform else {}}
+    if not any(request.sparsities):
+        return {0.0: {}}
+    if model is None:
         raise InputError("--sparsity: only a PyTorch model can be sparse here. Leave the flag out.")
-    return {level: {name: level * share for name, share in subject.masked.items()} for level in request.sparsities}
+    transform = transform or sparsify(model, max(request.sparsities))
+    return {level: transform.shares(model, [level] * len(transform.algorithms)) for level in request.sparsities}
 
 
-def _own_sparsity(subject: Subject) -> float:
-    """The params': the mean over the masked weights and over the run."""
-    graph, zeros = subject.program.graph, subject.program.zeros
-    sizes = {name: graph.values[value].size for name, value in graph.parameters.items() if name in zeros}
-    masked = sum(size * subject.masked[name] for name, size in sizes.items())
-    return round(sum(size * zeros[name] for name, size in sizes.items()) / masked, 6) if masked else 0.0
+def _own_sparsity(subject: Subject, steps: int | None) -> float:
+    """The mean over the masked weights and over the run."""
+    if not (subject.model and subject.sparsity):
+        return 0.0
+    weights, shares = dict(subject.model.named_parameters()), subject.sparsity.mean_shares(subject.model, steps)
+    masked = sum(part.size for parts in subject.sparsity.parts.values() for part in parts)
+    return round(sum(share * weights[name].numel() for name, share in shares.items()) / masked, 6)
 
 
 def _samples(request: PlanRequest, report: Report, tokens_per_sample: int | None) -> int | None:
@@ -140,7 +153,7 @@ def _facts(subject: Subject, choices: Choices, samples: int | None) -> dict[str,
     return facts | {"assumed ops": report_text.assumed_ops(report.to_dict())}
 
 
-def _advice(best: Row, system: str, subject: Subject) -> str:
+def _advice(best: Row, system: str, subject: Subject, own_sparsity: float) -> str:
     """The params that differ from row to row, as flags that work with a file of any dialect."""
     keys = {
         "runconfig.system": system,
@@ -151,9 +164,13 @@ def _advice(best: Row, system: str, subject: Subject) -> str:
     }
     settings = [f"{key}={value}" for key, value in keys.items() if value is not None]
     settings += [f"runconfig.{key}=null" for key in subject.other_ends if best.steps]
-    if best.sparsity != _own_sparsity(subject):
+    if best.sparsity != own_sparsity:
         settings.append(f"sparsity.sparsity={best.sparsity}" if best.sparsity else "sparsity=null")
-    if subject.program.is_pytorch:
+    if subject.is_own_loop:
+        flags = f"  batches of {best.batch_size:,} for {count(best.steps or 0, 'step')}, on {system}"
+        flags += f"\n  cstorch.distributed.ClusterConfig(num_csx={best.num_csx})"
+        flags += f"\n  cstorch.backends.csx.performance.micro_batch_size = {best.micro_batch_size}"
+    elif subject.program.is_pytorch:
         flags = " \\\n".join(f"  --set {shlex.quote(setting)}" for setting in settings)
     else:
         steps = f", for {count(best.steps, 'step')}" if best.steps else ""

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from modelzoo.common.checkpoints.base import WithBase, with_base
 from modelzoo.common.checkpoints.conversion import Converted, converted
@@ -23,6 +22,7 @@ from modelzoo.common.params.load import Source, as_params
 from modelzoo.common.params.lora import LORA_KEY, over_stored, read_lora
 from modelzoo.common.params.view import plain
 from modelzoo.common.pytorch.lora import add_lora
+from modelzoo.common.pytorch.undrawn import SkipDraws
 from modelzoo.common.trainer.starting import start_at
 from modelzoo.console import log
 from modelzoo.errors import InputError
@@ -42,15 +42,6 @@ class Opened:
 def open_source(source: str) -> Checkpoint | Foreign:
     found = start_at(source, set()).source
     return found if isinstance(found, Checkpoint) else open_foreign(source)
-
-
-class _SkipDraws(TorchFunctionMode):
-    """Weights that are about to be overwritten need no random values."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in ("uniform_", "normal_", "erfinv_") and args:
-            return args[0]
-        return func(*args, **(kwargs or {}))
 
 
 def open_model(
@@ -73,7 +64,7 @@ def open_model(
     given.problems.raise_errors()
     with torch.random.fork_rng(devices=[]):
         # A user's model may draw tensors that its checkpoint does not hold, so only ours skip their draws.
-        with _SkipDraws() if name else torch.device("cpu"):
+        with SkipDraws() if name else torch.device("cpu"):
             model = spec.build(Params(merged | (_without_data(base, given) if name else {}), given.problems))
         add_lora(model, lora, ModelOffer.of(model).vendor_classes)
 

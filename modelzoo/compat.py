@@ -1,6 +1,6 @@
 """The vendor's import paths, for scripts written against its guides.
 
-    python -m modelzoo.compat script.py ARGS
+    python -m modelzoo.compat [FLAGS] script.py ARGS
 
 or `import modelzoo.compat; modelzoo.compat.install()` at the top of the script. It lasts for that process alone, so
 the vendor's own `cerebras` package can stay installed.
@@ -18,10 +18,12 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from modelzoo import console
+from modelzoo.common import script_flags
 from modelzoo.errors import InputError
 
 __all__ = ["install"]
 
+_CSTORCH = "modelzoo.common.cstorch"
 _ESTIMATOR_MODULES = [
     *(
         f"{root}.{name}"
@@ -33,7 +35,9 @@ _ESTIMATOR_MODULES = [
 ALIASES = dict.fromkeys(_ESTIMATOR_MODULES, "modelzoo.estimator") | {
     "cerebras.modelzoo": "modelzoo",
     "cerebras.pytorch.metrics": "modelzoo.common.pytorch.metrics",
-    "cerebras.pytorch.optim": "modelzoo.common.pytorch.optim",
+    "cerebras_pytorch.metrics": "modelzoo.common.pytorch.metrics",
+    "cerebras.pytorch": _CSTORCH,
+    "cerebras_pytorch": _CSTORCH,
 }
 _TF1_TRAIN = """AdagradOptimizer AdamOptimizer GradientDescentOptimizer MomentumOptimizer
     RMSPropOptimizer get_global_step get_or_create_global_step"""
@@ -97,7 +101,7 @@ def _supply_old_names(tf: Any) -> None:
 def install() -> None:
     if any(isinstance(finder, _Aliases) for finder in sys.meta_path):
         return
-    if "cerebras" in sys.modules:
+    if {"cerebras", "cerebras_pytorch"} & sys.modules.keys():
         raise InputError(
             "The vendor's own cerebras package is imported already. Call install() before any such import."
         )
@@ -113,12 +117,32 @@ def run_script(script: str, arguments: Sequence[str]) -> None:
     install()
     sys.argv = [script, *arguments]
     sys.path.insert(0, str(Path(script).resolve().parent))
-    runpy.run_path(str(Path(script).absolute()), run_name="__main__")
+    failure = None
+    try:
+        runpy.run_path(str(Path(script).absolute()), run_name="__main__")
+    except (Exception, SystemExit) as error:
+        if _CSTORCH not in sys.modules:
+            raise
+        failure = error
+    if _CSTORCH in sys.modules:
+        importlib.import_module(f"{_CSTORCH}.ending").end_script(failure)
+
+
+def main(argv: Sequence[str]) -> None:
+    options = vars(script_flags.parser().parse_args(argv or ["--help"]))
+    script, arguments = options.pop("script"), options.pop("arguments")
+    flags = script_flags.ScriptFlags(**options)
+    token = script_flags.requested.set(flags)
+    try:
+        run_script(script, arguments)
+    finally:
+        script_flags.requested.reset(token)
+    if flags.given and not flags.were_taken:
+        raise InputError(
+            f"{script} made no cstorch backend and called no run(), so --{next(iter(flags.given))} had no effect."
+        )
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or sys.argv[1] in ("-h", "--help"):
-        print(__doc__)
-    else:
-        with console.command():
-            importlib.import_module("modelzoo.compat").run_script(sys.argv[1], sys.argv[2:])
+    with console.command():
+        importlib.import_module("modelzoo.compat").main(sys.argv[1:])

@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 import h5py
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from modelzoo.common import hub
+from modelzoo.common.checkpoints import vendor_file
 from modelzoo.common.data.tokenizer import Tokenizer
 from modelzoo.common.data.tokenizer_files import UnsupportedTokenizer, folder_assets
 from modelzoo.common.data.tokenizer_settings import SETTINGS
 from modelzoo.common.pytorch.generation_config import GENERATION_CONFIG, generation_keys, within_vocabulary
 from modelzoo.console import log
-from modelzoo.errors import InputError, import_extra
+from modelzoo.errors import InputError
 from modelzoo.os_errors import check_readable, raise_if_unreadable
 
 _WEIGHT_FILES = (
@@ -44,6 +44,7 @@ class Foreign:
     readers: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
     step: int = 0
     masks: dict[str, Callable[[], Tensor]] = field(default_factory=dict)  # of sparse weights, by the weight's name
+    state: dict[str, Any] = field(default_factory=dict)  # all of the vendor's file, with its tensors unread
     folder: hub.Folder | None = None  # of a Hugging Face model
 
     def add(self, name: str, shape: Any, reader: Callable[[], Tensor]) -> None:
@@ -102,7 +103,7 @@ def open_foreign(source: str) -> Foreign:
     check_readable(path)
     if h5py.is_hdf5(path):
         return _vendor_hdf5(path)
-    saved = _torch_file(path)
+    saved = read_torch_file(path)
     weights = Foreign(source, "vendor", {}, step=int(saved.get("global_step", 0)))
     _add_all(weights, saved["model"] if isinstance(saved.get("model"), dict) else saved)
     if "sparsity" in saved:
@@ -110,7 +111,7 @@ def open_foreign(source: str) -> Foreign:
     return weights
 
 
-def _torch_file(path: Path) -> dict[str, Any]:
+def read_torch_file(path: Path) -> dict[str, Any]:
     try:
         # Only the zip form can be mapped.
         saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
@@ -156,7 +157,7 @@ def _hugging_face(source: str, folder: hub.Folder, choices: Sequence[str]) -> Fo
             raise folder.lacks(f"{part}, which its index lists")
         check_readable(path)
         if part.endswith(".bin"):
-            _add_all(weights, _torch_file(path))
+            _add_all(weights, read_torch_file(path))
         else:
             _add_safetensors(weights, path)
     return weights
@@ -183,53 +184,27 @@ def _add_safetensors(weights: Foreign, path: Path) -> None:
         raise InputError(f"{path} is truncated or damaged. Fetch it again.") from error
 
 
-def _hdf5_tensor(path: Path, name: str, dtype: str) -> Tensor:
-    import_extra("hdf5plugin", f"Reading the LZ4-compressed weights in {path}")
-    try:
-        with h5py.File(path, "r", locking=False) as file:
-            array = np.asarray(file[name][()])
-    except OSError as error:
-        raise_if_unreadable(path, error)
-        raise InputError(f"{path} is damaged: {name} cannot be read. Copy it again.") from error
-    tensor = torch.from_numpy(array)
-    return tensor.view(torch.bfloat16) if "bfloat16" in dtype and array.itemsize == 2 else tensor
-
-
 def _vendor_hdf5(path: Path) -> Foreign:
-    """Each leaf is named by its dotted path, and described in an attribute."""
-    try:
-        with h5py.File(path, "r", locking=False) as file:
+    state = vendor_file.read_lazily(path)
+    if not (isinstance(state, dict) and isinstance(state.get("model"), dict)):
+        raise InputError(f"{path} is a Cerebras checkpoint without a `model`. Use one that has the weights.")
+    records = [record for record in state.get("__metadata__") or () if isinstance(record, dict)]
+    params: Any = next((record["params"] for record in reversed(records) if record.get("params")), {})
+    step = state.get("global_step") or 0
+    weights = Foreign(str(path), "vendor", _without_objects(params), state=state)
+    weights.step = int(step.read() if isinstance(step, vendor_file.Stored) else step)
+    for name, stored in state["model"].items():
+        if isinstance(stored, vendor_file.Stored):
+            weights.add(name, stored.shape, stored.read)
+    if "sparsity" in state:
+        weights.set_masks_apart()
+    return weights
 
-            def describe(name: str) -> tuple[str, dict[str, Any]]:
-                for _ in range(8):
-                    about = json.loads(file.attrs[f"{name}.__metadata__"])[f"{name}.__metadata__"]
-                    if about["__TYPE__"] != "LinkedObject":
-                        return name, about
-                    name = about["key"]
-                raise ValueError("its links go round in a circle")
 
-            def value(node: Any, name: str) -> Any:
-                if isinstance(node, dict):
-                    return {key: value(item, f"{name}.{key}") for key, item in node.items()}
-                if isinstance(node, list):
-                    return [value(item, f"{name}.{index}") for index, item in enumerate(node)]
-                about = describe(name)[1]
-                return about.get("scalar_value", about.get("string_value"))
-
-            if not file.attrs["__SUCCESS__"]:
-                raise ValueError("it was never finished")
-            spec = json.loads(file.attrs["__spec__"])[0]
-            records = value(spec.get("__metadata__") or [{}], "__metadata__")
-            params: Any = next((record["params"] for record in reversed(records) if record.get("params")), {})
-            step = value("*", "global_step") if "global_step" in spec else 0
-            weights = Foreign(str(path), "vendor", params, step=step or 0)
-            for key in spec["model"]:
-                name, about = describe(f"model.{key}")
-                if name in file:
-                    weights.add(key, file[name].shape, partial(_hdf5_tensor, path, name, str(about.get("dtypes"))))
-            if "sparsity" in spec:
-                weights.set_masks_apart()
-            return weights
-    except (OSError, KeyError, ValueError, TypeError, IndexError, RecursionError) as error:
-        raise_if_unreadable(path, error)
-        raise InputError(f"{path} is not a whole Cerebras Model Zoo checkpoint ({error}).") from error
+def _without_objects(node: Any) -> Any:
+    """Params as plain data. What the vendor has pickled among them is left unset."""
+    if isinstance(node, dict):
+        return {key: _without_objects(item) for key, item in node.items()}
+    if isinstance(node, vendor_file.Stored | vendor_file.Unreadable):
+        return None
+    return list(map(_without_objects, node)) if isinstance(node, list | tuple) else node

@@ -3,20 +3,17 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 
 import torch
 
 from modelzoo.common.plan_request import PlanRequest
 from modelzoo.common.planning import Subject, plan
-from modelzoo.common.sparsity.selection import sparsify
 from modelzoo.common.trainer.batches import Batch, count_shape, weighted_loss
 from modelzoo.common.trainer.blame import with_params_keys
 from modelzoo.common.trainer.ending import steps_in_epochs
 from modelzoo.common.trainer.inputs import Input
 from modelzoo.common.trainer.results import Results
 from modelzoo.common.trainer.run import Run
-from modelzoo.common.trainer.sparsity import mean_zeros
 from modelzoo.common.trainer.splitting import earlier_rows
 from modelzoo.common.trainer.stream import BatchStream, length_of, short_last_batch
 from modelzoo.device import Compiled, PlanCache, Report, Workload, publish_report
@@ -33,7 +30,7 @@ def workload(run: Run, source: Input, first_batch: Callable[[], Batch]) -> Workl
 
     short_batch = short_last_batch(source.loader) if training else None
     earlier = earlier_rows(run) if training else None
-    zeros = mean_zeros(run, _run_length(run).steps) if training and run.sparsity else {}
+    zeros = run.sparsity.mean_shares(run.model, _run_length(run).steps) if training and run.sparsity else {}
     return Workload(
         weighted_loss,
         example,
@@ -90,14 +87,6 @@ def compile_only(run: Run) -> Results:
     return Results(run.spec.model_dir, report=report.to_dict())
 
 
-def _masked_shares(run: Run, request: PlanRequest) -> dict[str, float]:
-    """By the params' filters, or else by the default one if the plan asks for sparsity."""
-    if not (run.sparsity or any(request.sparsities)):
-        return {}
-    transform = run.sparsity or sparsify(run.model, max(request.sparsities))
-    return transform.shares(run.model, [1] * len(transform.algorithms))
-
-
 def plan_only(run: Run, request: PlanRequest) -> Results:
     """For `modelzoo plan`: capture the training step once, and plan it for each row."""
     assert run.inputs.training is not None
@@ -107,12 +96,7 @@ def plan_only(run: Run, request: PlanRequest) -> Results:
     assert compiled.report is not None
     other_ends = tuple(key for key in ("num_steps", "num_epochs") if getattr(config, key))
     subject = Subject(
-        compiled.programs[0],
-        _with_params(compiled.report, run),
-        config.system,
-        other_ends,
-        _masked_shares(run, request),
-        partial(mean_zeros, run),
+        compiled.programs[0], _with_params(compiled.report, run), config.system, other_ends, run.model, run.sparsity
     )
     plan(request, subject, run.spec.model_dir)
     return Results(run.spec.model_dir)

@@ -1,7 +1,6 @@
 """A sparse run: the masks that it starts from, those that it saves, and what it says of them."""
 
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -13,11 +12,10 @@ from modelzoo.common.checkpoints.weights import some
 from modelzoo.common.trainer.run import Run
 from modelzoo.console import log
 from modelzoo.device import Stepper
-from modelzoo.device.sparsity.transform import NO_MASK_YET, Part, Sparsify
+from modelzoo.device.sparsity.transform import NO_MASK_YET, Part, Sparsify, sampled_steps
 from modelzoo.errors import InputError
 
 OFF_TARGET = 0.02  # a mask that is further than this from the params' sparsity is warned of
-STEPS_SAMPLED = 200  # to judge a schedule over a whole run
 
 
 class SparseTraining:
@@ -47,7 +45,7 @@ class SparseTraining:
 
         first = self.stepper.transforms.steps
         for algorithm in self.transform.algorithms:
-            targets = {step: algorithm.target(step) for step in _sampled(first, first + steps_left)}
+            targets = {step: algorithm.target(step) for step in sampled_steps(first, first + steps_left)}
             most = max(targets, key=targets.__getitem__)
             if targets[most] == 1:
                 log.warning("The sparsity reaches 1 by step %d, which prunes every weight. Set update.stop.", most)
@@ -149,15 +147,3 @@ def check_stored_masks(run: Run, source: Checkpoint | Converted | None) -> None:
             source.path,
             some(freed),
         )
-
-
-def mean_zeros(run: Run, steps: int | None) -> dict[str, float]:
-    """For the compiler: the share of each masked weight that is pruned, on average over a run of so many steps."""
-    if run.sparsity is None:
-        return {}
-    sampled = _sampled(0, (steps or 1) - 1)
-    return run.sparsity.shares(run.model, [fmean(map(one.target, sampled)) for one in run.sparsity.algorithms])
-
-
-def _sampled(first: int, last: int) -> list[int]:
-    return sorted({first + (last - first) * number // STEPS_SAMPLED for number in range(STEPS_SAMPLED + 1)})

@@ -1,6 +1,6 @@
 """The emulated wafer as a `Device`: it captures a step into a graph, and then runs only that graph."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -155,7 +155,7 @@ class Emulator(Device):
             inputs = workload.example()
             form = contract.form_of(inputs)
             key = self._key(workload.step, workload.training, form)
-            program = self._capture(key, self._separate(inputs), workload.batch_size)
+            program = self._capture(key, self.as_inputs(inputs), workload.batch_size)
         if all(finding.severity != "error" for finding in program.findings):
             self._remember(key, program)
         findings = list(program.findings)
@@ -181,7 +181,7 @@ class Emulator(Device):
         self._catch_up()
         form = contract.form_of(inputs)
         key = self._key(step, backward, form)
-        inputs = self._separate(inputs)
+        inputs = self.as_inputs(inputs)
         if key not in self._handles:
             self._load(key, form, inputs)
         program = self._programs[key]
@@ -191,13 +191,7 @@ class Emulator(Device):
         if backward:
             self._check_constants(program)
         feed = Feed(leaves, tensors, program.constants, loss_scale, _gradient_filters(program.graph, tensors))
-        outputs, rebound = self.engine.run(self._handles[key], feed)
-        self._has_run = True
-
-        for name, tensor in rebound.items():
-            path, _, attribute = name.rpartition(".")
-            setattr(self.model.get_submodule(path), attribute, tensor)
-        result, calls = program.unpack(outputs)
+        result, calls = program.unpack(self._run_loaded(self._handles[key], feed))
         for call in calls:
             on_host(call.function, *call.args, **call.kwargs)
         if self.in_host_access:
@@ -205,7 +199,9 @@ class Emulator(Device):
             self._fingerprint = self._take_fingerprint()
         return result
 
-    def execute(self, graph: Graph, inputs: list[Tensor], loss_scale: Tensor | None = None) -> list[Tensor]:
+    def execute(
+        self, graph: Graph, inputs: list[Tensor], loss_scale: Tensor | None = None, constants: Mapping[str, Tensor] = {}
+    ) -> list[Tensor]:
         """Run a graph that another front end has made, on the model's tensors of the names that it gives."""
         self._catch_up()
         if id(graph) not in self._foreign:
@@ -213,9 +209,17 @@ class Emulator(Device):
                 self.engine.unload(self._foreign.pop(next(iter(self._foreign)))[1])
             self._foreign[id(graph)] = graph, self.engine.load(graph)
         _, handle = self._foreign[id(graph)]
-        outcome = self.engine.run(handle, Feed(inputs, named_tensors(self.model), {}, loss_scale))
+        tensors = named_tensors(self.model)
+        filters = _gradient_filters(graph, tensors) if graph.update_start is None else {}
+        return self._run_loaded(handle, Feed(inputs, tensors, constants, loss_scale, filters))
+
+    def _run_loaded(self, handle: int, feed: Feed) -> list[Tensor]:
+        outputs, rebound = self.engine.run(handle, feed)
         self._has_run = True
-        return outcome.outputs
+        for name, tensor in rebound.items():
+            path, _, attribute = name.rpartition(".")
+            setattr(self.model.get_submodule(path), attribute, tensor)
+        return outputs
 
     @property
     def _title(self) -> str:
@@ -225,7 +229,7 @@ class Emulator(Device):
         modes = tuple(module.training for module in self.model.modules())
         return ProgramKey(Call(step, backward, tuple(form.items())), modes)
 
-    def _separate(self, inputs: Inputs) -> Inputs:
+    def as_inputs(self, inputs: Inputs) -> Inputs:
         """Each tensor is an input of its own, even where a batch holds the same one twice."""
         return tree_map_only(
             Tensor, lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format), self._feed(inputs)

@@ -129,15 +129,17 @@ class TransformChain:
     def __bool__(self) -> bool:
         return bool(self.transforms)
 
-    def _sites(self, name: str, weight: Tensor, optimizer: Optimizer) -> Iterator[tuple[UpdateTransform, Site]]:
+    def _sites(self, name: str, weight: Tensor, optimizer: Optimizer | None) -> Iterator[tuple[UpdateTransform, Site]]:
         for label, transform in self.transforms.items():
             names = transform.weight_names()
             if names is None or name in names:
                 own = self._state_of(name, label)
-                yield transform, Site(name, weight, own, optimizer.state.get(weight, {}), self.steps)
+                yield transform, Site(name, weight, own, _state_in(optimizer, weight), self.steps)
 
     @torch.no_grad()
-    def prepare(self, weights: Mapping[str, Tensor], optimizer: Optimizer, put_away: Callable[[Site], None]) -> None:
+    def prepare(
+        self, weights: Mapping[str, Tensor], optimizer: Optimizer | None, put_away: Callable[[Site], None]
+    ) -> None:
         for label, transform in self.transforms.items():
             for name in transform.weight_names() or ():
                 if name not in weights:
@@ -146,7 +148,7 @@ class TransformChain:
                         "the model is built."
                     )
                 weight = weights[name]
-                site = Site(name, weight, self._state_of(name, label), optimizer.state.get(weight, {}), self.steps)
+                site = Site(name, weight, self._state_of(name, label), _state_in(optimizer, weight), self.steps)
                 transform.prepare(site)
                 put_away(site)
 
@@ -157,7 +159,7 @@ class TransformChain:
         return gradient
 
     @torch.no_grad()
-    def gradient_for_host(self, name: str, weight: Tensor, gradient: Tensor, optimizer: Optimizer) -> Tensor:
+    def gradient_for_host(self, name: str, weight: Tensor, gradient: Tensor, optimizer: Optimizer | None) -> Tensor:
         for transform, site in self._sites(name, weight, optimizer):
             gradient = transform.gradient_for_host(site, gradient)
         return gradient
@@ -206,3 +208,7 @@ class TransformChain:
             if self._place and isinstance(value, Tensor):
                 value = self._place(value, name)
             self._state_of(name, label)[key] = value
+
+
+def _state_in(optimizer: Optimizer | None, weight: Tensor) -> State:
+    return optimizer.state.get(weight, {}) if optimizer else {}

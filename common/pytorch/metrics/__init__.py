@@ -3,15 +3,23 @@
 from modelzoo.common.pytorch.metrics.base import (
     CBMetric,
     DeviceOutputs,
+    Metric,
     compute_all_metrics,
     get_all_metrics,
     reset_all_metrics,
 )
-from modelzoo.common.pytorch.metrics.confusion import DiceCoefficientMetric, FBetaScoreMetric, MeanIOUMetric
+from modelzoo.common.pytorch.metrics.confusion import (
+    DiceCoefficientMetric,
+    FBetaScoreMetric,
+    MeanIOUMetric,
+    MeanPerClassAccuracyMetric,
+)
 from modelzoo.common.pytorch.metrics.correlation import CorrelationMetric
-from modelzoo.common.pytorch.metrics.means import AccuracyMetric, PerplexityMetric
+from modelzoo.common.pytorch.metrics.means import AccuracyMetric, MeanMetric, PerplexityMetric
+from modelzoo.common.pytorch.metrics.ranking import AUCMetric, PrecisionAtKMetric, RecallAtKMetric
 
 __all__ = [
+    "AUCMetric",
     "AccuracyMetric",
     "CBMetric",
     "CorrelationMetric",
@@ -19,7 +27,12 @@ __all__ = [
     "DiceCoefficientMetric",
     "FBetaScoreMetric",
     "MeanIOUMetric",
+    "MeanMetric",
+    "MeanPerClassAccuracyMetric",
+    "Metric",
     "PerplexityMetric",
+    "PrecisionAtKMetric",
+    "RecallAtKMetric",
     "compute_all_metrics",
     "get_all_metrics",
     "reset_all_metrics",

@@ -55,6 +55,9 @@ class CBMetric(nn.Module, ABC):
     def compute(self) -> Any:
         """The value over all batches so far: a number, or a dict of numbers."""
 
+    def __float__(self) -> float:
+        return float(self.compute())
+
     def reset_state(self) -> None:
         """Override this if the metric keeps anything that it did not register."""
         self.init_state()
@@ -80,6 +83,27 @@ class CBMetric(nn.Module, ABC):
         args, kwargs = tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
         self.num_updates += 1
         self.update_on_host(*args, **kwargs)
+
+
+class Metric(CBMetric):
+    """Release 2's spelling: a subclass declares its totals in `reset`, and adds to them in `update`, on the host."""
+
+    def init_state(self) -> None:
+        self.reset()
+
+    def register_state(self, name: str, initial: float | Tensor = 0.0, persistent: bool = False) -> None:
+        super().register_state(name, initial)
+
+    def update_on_host(self, *args: Any, **kwargs: Any) -> None:
+        self.update(*args, **kwargs)
+
+    @abstractmethod
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        """Add one batch to the totals."""
+
+    @abstractmethod
+    def reset(self) -> None:
+        """Declare the totals with `register_state`."""
 
 
 def get_all_metrics(model: nn.Module) -> dict[str, CBMetric]:

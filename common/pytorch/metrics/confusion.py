@@ -81,3 +81,14 @@ class FBetaScoreMetric(_Confusion):
     def compute(self) -> float:
         right, labelled, predicted = (x.sum() if self.average_type == "micro" else x for x in self._counts())
         return float(((1 + self.beta**2) * right / (self.beta**2 * labelled + predicted)).nan_to_num(0).mean())
+
+
+class MeanPerClassAccuracyMetric(_Confusion):
+    """The mean of each class's recall. A class that never is the label counts as 0."""
+
+    def __init__(self, num_classes: int, name: str | None = None) -> None:
+        super().__init__(num_classes, name=name)
+
+    def compute(self) -> float:
+        right, labelled, _ = self._counts()
+        return float((right / labelled).nan_to_num(0).mean())

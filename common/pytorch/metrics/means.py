@@ -65,3 +65,16 @@ class PerplexityMetric(_Mean):
 
     def compute(self) -> float:
         return float(self._mean().exp())
+
+
+class MeanMetric(_Mean):
+    """The weighted mean of all the values that it is given."""
+
+    def update_on_device(
+        self, value: Tensor | float, weight: Tensor | float = 1.0, dtype: object = None
+    ) -> DeviceOutputs:
+        value = torch.as_tensor(value)
+        return DeviceOutputs((_sum(value * weight), _sum(torch.ones_like(value) * weight)))
+
+    def compute(self) -> float:
+        return float(self._mean())

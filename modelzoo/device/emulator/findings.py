@@ -21,6 +21,7 @@ CODES = {
     "dynamic-shape": "A result's shape depends on the data: `x[mask]`, `nonzero`, `unique`.",
     "frozen-value": "The step changes and uses what a graph cannot follow: a Python value, a tensor in a list, or `.data`.",
     "python-random": "The step draws from Python's or NumPy's generator, so the graph keeps the first draw.",
+    "step-order": "In a loop of your own, the backward pass and the update are not in an order that the device can run.",
     "no-gradient": "A parameter gets no gradient.",
     "short-batch": "The last training batch of an epoch is smaller than the others.",
     "capture-failed": "The step could not be traced to its end.",
@@ -32,7 +33,7 @@ CODES = {
     "finite-dataset": "TensorFlow: the training set does not repeat.",
     "train-metrics": "TensorFlow: the Metrics API or a user's hook is used in training.",
     "on-host": "TensorFlow: an op cannot run on the device, so it and what follows from it run in TensorFlow.",
-    "loss-scale": "TensorFlow: the loss scale misses a gradient, or the script's own gradient function sees it.",
+    "loss-scale": "The loss scale misses a gradient, or the script's own code sees a gradient that is still scaled.",
 }
 
 

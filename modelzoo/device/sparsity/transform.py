@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -17,6 +18,7 @@ from modelzoo.errors import RunError
 
 # The key of a step's whole gradient, until the mask is updated. It is in a list, which no store gives a lasting place.
 UNMASKED = "unmasked"
+STEPS_SAMPLED = 200  # to judge a schedule over a whole run
 NO_MASK_YET = None  # in `kept`, for a part whose first mask is still to be made
 
 
@@ -165,6 +167,11 @@ class Sparsify(UpdateTransform):
             for name, parts in self.parts.items()
         }
 
+    def mean_shares(self, model: nn.Module, steps: int | None) -> dict[str, float]:
+        """The same on average over a run of so many steps, for the compiler."""
+        sampled = sampled_steps(0, (steps or 1) - 1)
+        return self.shares(model, [fmean(map(algorithm.target, sampled)) for algorithm in self.algorithms])
+
     def own_code(self) -> str | None:
         own = (type(algorithm) for algorithm in self.algorithms if type(algorithm) not in BUILT_IN.values())
         return next((f"The sparsity algorithm {kind.__name__}" for kind in own), None)
@@ -181,6 +188,10 @@ class Sparsify(UpdateTransform):
         algorithms = [BUILT_IN[name](**settings) for name, settings in arguments["algorithms"]]
         parts = {name: [Part(*part) for part in own] for name, own in arguments["parts"].items()}
         return cls(algorithms, parts, arguments["seed"])
+
+
+def sampled_steps(first: int, last: int) -> list[int]:
+    return sorted({first + (last - first) * number // STEPS_SAMPLED for number in range(STEPS_SAMPLED + 1)})
 
 
 def _checked(mask: object, weight: Tensor, algorithm: SparsityAlgorithm, method: str) -> Tensor:

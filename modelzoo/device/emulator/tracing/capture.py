@@ -58,7 +58,7 @@ class _Trace:
 
 
 def capture(
-    model: nn.Module, step: Step, inputs: Inputs, backward: bool, batch_size: int | None = None
+    model: nn.Module, step: Step, inputs: Inputs, backward: bool, batch_size: int | None = None, sparing: bool = False
 ) -> CapturedProgram:
     """Record `step(model, *inputs)`, and with `backward` the gradients of its result, leaving the model as it was.
 
@@ -68,9 +68,11 @@ def capture(
     A step that guessed, changed a Python number or drew a random one is not static. It is traced a second time, with
     the opposite guess so as to reach the other arm of each branch, and with those numbers watched so as to name the
     lines that use them. `batch_size` is by default the length of the first input.
+
+    `sparing` is for a step whose Python must run only once. It leaves out the traces that look for more hidden state.
     """
     with frozen.host_randomness_kept() as drew:
-        globals_changed = _watch_globals(model, step)
+        globals_changed = (lambda: False) if sparing else _watch_globals(model, step)
         first = _trace(model, step, inputs, backward)
         graph, findings = first.recorder.graph, first.recorder.findings
         remarks = first.recorder.remarks
@@ -82,9 +84,9 @@ def capture(
             remarks += second.remarks
             trained |= second.graph.gradients.keys()
             other_arms = second.graph if first.recorder.guessed else None
-        if not findings and (first.changed or globals_changed()):
+        if not (findings or sparing) and (first.changed or globals_changed()):
             findings += _used_unseen(model, step, inputs, backward, first)
-        if not findings and first.keeps_tensors:
+        if not (findings or sparing) and first.keeps_tensors:
             findings += _trace(model, step, inputs, backward, twice=True).recorder.findings
     if graph.loss_scale is not None:
         findings += without_gradient(model, trained)

@@ -23,6 +23,7 @@ def _folders(*paths: Path) -> tuple[str, ...]:
 
 _PACKAGE = Path(modelzoo.__file__).parent
 _OUR_CORE = _folders(_PACKAGE / "device", _PACKAGE / "common")
+_CAPTURE = _folders(Path(__file__).parent)
 _OUR_LAYERS = _folders(_PACKAGE / "common" / "pytorch")
 _OUR_MODELS = _folders(_PACKAGE / "models", _PACKAGE / "kit")
 _TORCH = (
@@ -44,8 +45,9 @@ def is_ours(file: str) -> bool:
     return file.startswith(_OUR_CORE + _OUR_MODELS)
 
 
-def is_torch(file: str) -> bool:
-    return file.startswith(_TORCH)
+def passes_calls_on(file: str) -> bool:
+    """Whether this is torch, or one of the modes that capture puts between the model and torch."""
+    return file.startswith(_TORCH + _CAPTURE)
 
 
 @lru_cache(maxsize=4096)

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -16,12 +17,14 @@ from modelzoo.device import torch_internals
 from modelzoo.device.emulator.arguments import with_tensors
 from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.random_state import get_random_state, set_random_state
-from modelzoo.device.emulator.tracing.frames import is_ours, is_torch, lines_above
+from modelzoo.device.emulator.tracing.frames import is_ours, lines_above, passes_calls_on
 from modelzoo.device.emulator.tracing.patterns import PatternFinder
 from modelzoo.device.emulator.tracing.recorder import HOST_READ_FIX, Recorder
 from modelzoo.device.kernels.attention import FusedAttention
 from modelzoo.device.kernels.causal_attention import CausalAttention
 from modelzoo.device.torch_internals import FakeTensor
+
+active_recorder: ContextVar[Recorder] = ContextVar("recorder")
 
 
 def _attention(
@@ -69,7 +72,7 @@ def _is_text(argument: object) -> bool:
 
 def _is_called_by_the_model() -> bool:
     """Not by our layers or reference models: on a cluster, the vendor's own take their place."""
-    callers = (file for file, _ in lines_above(sys._getframe(2)) if not is_torch(file))
+    callers = (file for file, _ in lines_above(sys._getframe(2)) if not passes_calls_on(file))
     return not is_ours(next(callers, ""))
 
 
@@ -83,7 +86,11 @@ class _Calls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name != "__get__":  # a weight may also be reached through a list or a closure
+        attribute = getattr(getattr(func, "__self__", None), "__name__", "")  # of a property, as for `weight.T`
+        if name != "__get__" or attribute in (
+            "grad",
+            "data",
+        ):  # a weight may also be reached through a list or a closure
             args, kwargs = with_tensors(self.recorder.known, args, kwargs or {})
         for argument in (*args, *(kwargs or {}).values()):
             if isinstance(argument, int | float) and hasattr(argument, "on_use"):  # a Python counter under watch
@@ -93,7 +100,6 @@ class _Calls(TorchFunctionMode):
                 return self.printed()
             if name in ("numpy", "__array__", "tolist"):
                 return self.read(tensor, name)
-        attribute = getattr(getattr(func, "__self__", None), "__name__", "")  # of a property, as for `weight.T`
         if name == "__set__" and attribute == "data":
             message = "The step assigns to a tensor's .data, which a graph cannot follow: it would keep the old value."
             return self.recorder.report("frozen-value", message, "Write into it instead: tensor.data.copy_(value).")
@@ -134,6 +140,7 @@ def tracing(recorder: Recorder, model: nn.Module) -> Iterator[None]:
         recorder.modules.pop()
 
     with ExitStack() as stack:
+        stack.callback(active_recorder.reset, active_recorder.set(recorder))
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
         stack.enter_context(nn.modules.module.register_module_forward_hook(leave, always_call=True))
         # Attention and dropout stay single nodes, however torch would decompose them on this host.
