@@ -12,6 +12,13 @@ EXAMPLES = """examples:
   %(prog)s CSX --params params.yaml --compile_only
   %(prog)s --params params.yaml --mode eval --set eval_input.batch_size=64
 """
+SITE_EXAMPLES = """examples:
+  %(prog)s params.yaml --validate_only
+  %(prog)s params.yaml --target_device CPU --model_dir runs/small --set model.num_hidden_layers=2
+
+The flags for a real cluster, such as --job_labels and --mount_dirs, are accepted and have no effect.
+"""
+DEVICES = ("CPU", "GPU", "CSX")
 LORA_BASE_HELP = "where the base of a LoRA checkpoint now is, if it has moved"
 # Flags for a real cluster: accepted, and reported as having no effect.
 _CLUSTER_FLAGS = """num_workers_per_csx num_wgt_servers num_act_servers mount_dirs python_paths credentials_path
@@ -60,13 +67,26 @@ whole_number.__name__ = "whole number"  # argparse puts it in its message
 
 def run_parser(prog: str | None = None, parents: Sequence[argparse.ArgumentParser] = ()) -> Parser:
     parser = Parser(prog, description="Train, evaluate or compile a model.", epilog=EXAMPLES, parents=parents)
+    parser.add_argument("target_device", nargs="?", type=str.upper, choices=DEVICES, help="CSX is the emulated wafer")
+    parser.add_argument("-p", "--params", default=argparse.SUPPRESS, metavar="FILE", help="the params file")
+    return _with_run_flags(parser)
 
+
+def site_parser(prog: str) -> Parser:
+    """The same flags in `cszoo`'s form, where the file comes first and names the model."""
+    parser = Parser(prog, description="Run the model that a params file names.", epilog=SITE_EXAMPLES)
+    parser.add_argument("params", metavar="FILE", help="the params file")
+    parser.add_argument("--target_device", type=str.upper, choices=DEVICES, help="CSX is the emulated wafer")
+    parser.add_argument(
+        "--model", metavar="DIR", help="the folder of your own model, in place of the one that the file names"
+    )
+    return _with_run_flags(parser)
+
+
+def _with_run_flags(parser: Parser) -> Parser:
     def add(group: Any, *names: str, **options: Any) -> None:
         group.add_argument(*names, default=argparse.SUPPRESS, **options)
 
-    devices = ("CPU", "GPU", "CSX")
-    parser.add_argument("target_device", nargs="?", type=str.upper, choices=devices, help="CSX is the emulated wafer")
-    add(parser, "-p", "--params", metavar="FILE", help="the params file")
     add(
         parser,
         "-m",

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from modelzoo.common.arguments import Parser, whole_number
+from modelzoo.common.arguments import DEVICES, Parser, whole_number
 from modelzoo.errors import InputError
 
 EXAMPLES = """examples:
@@ -64,7 +64,7 @@ def parser() -> Parser:
     add = made.add_argument
     add("--validate_only", action="store_true", default=None, help="report what would not compile, and run no step")
     add("--compile_only", action="store_true", default=None, help="also plan memory and estimate speed")
-    add("--target_device", type=str.upper, choices=("CPU", "GPU", "CSX"), help="in place of the script's backend")
+    add("--target_device", type=str.upper, choices=DEVICES, help="in place of the script's backend")
     add("--max_steps", type=whole_number, metavar="N", help="the most steps that each executor takes")
     add("--precision", choices=("float32", "float16", "bfloat16", "cbfloat16"), help="in place of the script's")
     add("--system", metavar="NAME", help="cs1, cs2 (the default), cs3 or a YAML file")

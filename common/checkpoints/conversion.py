@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from modelzoo.common.checkpoints.foreign import Foreign
+from modelzoo.common.checkpoints.vendor_model import VendorModel
 from modelzoo.common.params import Section
 from modelzoo.common.pytorch.layers.activations import PLAIN
 from modelzoo.console import log
@@ -128,6 +129,7 @@ class Conversion:
     exported_type: Callable[[Any], str] | None = None  # from the model's config, which of them it is written as
     # From the model and one of its weights, by our name: that weight with its rows in the order that they need.
     export_weight: Callable[[Any, str, Tensor], Tensor] = field(default=lambda model, name, tensor: tensor)
+    to_vendor: Callable[[Any], VendorModel] | None = None  # from the model's config; it refuses what cannot go
 
     def for_model_type(self, model_type: str | None) -> "Conversion | None":
         """This conversion, or the relative, that reads and writes that type of Hugging Face model."""

@@ -9,10 +9,27 @@ from torch import Tensor
 
 State = dict[str, Any]
 
+# The arguments of the vendor's optimizers after `params`, in their order.
+ARGUMENTS = {
+    "SGD": "lr momentum dampening weight_decay nesterov maximize",
+    "Adadelta": "lr rho eps weight_decay maximize",
+    "Adafactor": "lr eps clip_threshold decay_rate beta1 weight_decay scale_parameter relative_step warmup_init",
+    "Adagrad": "lr lr_decay weight_decay initial_accumulator_value eps maximize",
+    "Adam": "lr betas eps weight_decay amsgrad",
+    "AdamW": "lr betas eps weight_decay correct_bias amsgrad",
+    "Adamax": "lr betas eps weight_decay maximize",
+    "ASGD": "lr lambd alpha t0 weight_decay maximize",
+    "Lamb": "lr betas eps weight_decay adam",
+    "Lion": "lr betas weight_decay",
+    "Muon": "lr weight_decay momentum nesterov ns_steps",
+    "NAdam": "lr betas eps weight_decay momentum_decay",
+    "RAdam": "lr betas eps weight_decay",
+    "RMSprop": "lr alpha eps weight_decay momentum centered",
+    "Rprop": "lr etas step_sizes",
+}
 # For each optimizer whose state means the same there: the vendor's keys that are not shaped like the weight.
 _SCALARS = {
     "SGD": (),
-    "SGDM": (),
     "Adam": ("beta1_power", "beta2_power"),
     "AdamW": ("beta1_power", "beta2_power"),
     "Adamax": ("beta1_power",),
@@ -65,3 +82,8 @@ def state_from_vendor(name: str, state: State, group: Mapping[str, Any]) -> Stat
 def _steps_behind(power: float, beta: float) -> float:
     """Once the power has vanished in float32, any large count gives the same correction."""
     return float(round(math.log(power) / math.log(beta)) - 1) if power > 1e-37 and beta else 1e6
+
+
+def vendor_name(name: str) -> str:
+    """Of one of our optimizers."""
+    return {"SGDM": "SGD", "T5Adafactor": "Adafactor"}.get(name, name)

@@ -43,8 +43,13 @@ class Candidate(NamedTuple):
     @property
     def is_default(self) -> bool:
         """Whether the default filter selects it."""
-        is_dense = any(word in self.vendor_names[0].lower() for word in _DENSE_BY_DEFAULT)
-        return len(self.shape) > 1 and not is_dense and not is_adapter_weight(self.name)
+        return (
+            len(self.shape) > 1 and not is_dense_by_default(self.vendor_names[0]) and not is_adapter_weight(self.name)
+        )
+
+
+def is_dense_by_default(vendor_name: str) -> bool:
+    return any(word in vendor_name.lower() for word in _DENSE_BY_DEFAULT)
 
 
 def candidates(model: nn.Module) -> Iterator[Candidate]:

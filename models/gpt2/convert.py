@@ -1,6 +1,7 @@
 """GPT's weights and settings in other formats."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +21,7 @@ from modelzoo.kit.convert import (
     refuse_settings,
     refuse_unless,
     vendor_block,
+    vendor_decoder,
 )
 
 VENDOR = Names(
@@ -111,4 +113,6 @@ ARCHITECTURE = Architecture(
     vocabulary="vocab_size",
     token_tables=("embedding.word_embeddings.", "lm_head."),
 )
-CONVERSION = Conversion(VENDOR, HUGGING_FACE, "gpt2", from_config, to_config, ARCHITECTURE)
+CONVERSION = Conversion(
+    VENDOR, HUGGING_FACE, "gpt2", from_config, to_config, ARCHITECTURE, to_vendor=partial(vendor_decoder, "gpt2")
+)

@@ -15,13 +15,16 @@ from modelzoo.kit.convert import (
     Architecture,
     Conversion,
     Names,
+    VendorModel,
     activation_from,
     add_zero_biases,
     in_pairing,
+    refuse_for_vendor,
     refuse_unless,
     rope_from_config,
     rope_parameters,
     rope_to_config,
+    vendor_decoder,
 )
 
 GPTJ_NAMES = Names(
@@ -184,6 +187,13 @@ ARCHITECTURE = Architecture(
     token_tables=("embedding.", "lm_head."),
     off_when_null=("attention_sliding_window_length", "attention_sink_tokens"),
 )
+
+
+def to_vendor(config: Any) -> VendorModel:
+    refuse_for_vendor(config, {"use_parallel_residual": (True,), "pos_scaling_type": ("linear", "yarn", "longrope")})
+    return vendor_decoder("gptj", config)
+
+
 NEOX = Conversion(
     ROTARY_DECODER_VENDOR,
     NEOX_NAMES,
@@ -202,4 +212,5 @@ CONVERSION = Conversion(
     relatives=[NEOX],
     exported_type=lambda config: "gpt_neox" if config.use_untied_layer_norm else "gptj",
     export_weight=partial(in_pairing, "adjacent"),
+    to_vendor=to_vendor,
 )

@@ -23,6 +23,7 @@ from modelzoo.kit.convert import (
     rope_from_config,
     rope_parameters,
     rope_to_config,
+    vendor_decoder,
 )
 
 HUGGING_FACE = Names(
@@ -155,5 +156,6 @@ LLAMA = Conversion(
     to_config,
     ARCHITECTURE,
     export_weight=partial(in_pairing, "halves"),
+    to_vendor=partial(vendor_decoder, "llama"),
 )
 CONVERSION = replace(LLAMA, relatives=[replace(LLAMA, model_type="mistral")], exported_type=exported_type)

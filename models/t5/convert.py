@@ -12,7 +12,9 @@ from modelzoo.kit.convert import (
     Architecture,
     Conversion,
     Names,
+    VendorModel,
     activation_from,
+    refuse_for_vendor,
     refuse_settings,
     refuse_unless,
     vendor_block,
@@ -185,4 +187,29 @@ ARCHITECTURE = Architecture(
     spare_rows="extra_ids",
     token_tables=("encoder_embedding.word_embeddings.", "decoder_embedding.word_embeddings.", "lm_head."),
 )
-CONVERSION = Conversion(VENDOR, HUGGING_FACE, "t5", from_config, to_config, ARCHITECTURE)
+
+
+def to_vendor(config: Any) -> VendorModel:
+    activations = ("relu", "gelu", "reglu", "geglu", "swiglu")
+    needed = {"encoder_nonlinearity": activations, "decoder_nonlinearity": (None, *activations)}
+    refuse_for_vendor(config, needed | {"scale_decoder_outputs": (None, config.share_embedding_weights)})
+    tables = ("word_embeddings", "position_embeddings", "position_embed_helper")
+    sides = ("encoder", "decoder")
+    return VendorModel(
+        "t5",
+        order=(
+            *(f"{side}_embeddings.{table}." for side in sides for table in tables),
+            *(f"{side}.{part}." for side in sides for part in ("layers", "norm")),
+            "lm_head.",
+        ),
+        processor="T5DynamicDataProcessor",
+        settings={
+            key: getattr(config, key) or 512 for key in ("src_max_position_embeddings", "tgt_max_position_embeddings")
+        },
+        own_keys=("scale_decoder_outputs", "decoder_start_token_id"),
+        respelt=VENDOR_POSITIONS,
+        has_constants=config.position_embedding_type == "fixed",
+    )
+
+
+CONVERSION = Conversion(VENDOR, HUGGING_FACE, "t5", from_config, to_config, ARCHITECTURE, to_vendor=to_vendor)

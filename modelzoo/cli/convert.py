@@ -17,13 +17,12 @@ EXAMPLES = """examples:
 def main(argv: Sequence[str]) -> None:
     parser = Parser("modelzoo convert", description="Convert a model's weights.", epilog=EXAMPLES)
     add_source_arguments(parser)
-    parser.add_argument(
-        "destination", metavar="DESTINATION", type=Path, help="a .mdl file of ours, or else a folder for transformers"
-    )
+    parser.add_argument("destination", metavar="DESTINATION", type=Path, help="a .mdl file of ours, or else a folder")
     parser.add_argument(
         "--format",
-        choices=("huggingface", "peft"),
-        help="of the folder: the whole model with any LoRA adapters merged (the default), or only the adapters",
+        choices=("huggingface", "peft", "cerebras"),
+        help="of the folder: the whole model with any LoRA adapters merged (the default), only the adapters, or a "
+        "job for the Cerebras Model Zoo",
     )
     parser.add_argument(
         "--dtype", choices=("float32", "bfloat16", "float16"), help="of a huggingface folder (default: float32)"
@@ -39,21 +38,24 @@ def main(argv: Sequence[str]) -> None:
     if is_ours and args.format:
         raise InputError(f"--format {args.format} writes a folder. Give a DESTINATION that does not end in .mdl.")
     options = {name: value for name in ("dtype", "max_shard_gb") if (value := getattr(args, name)) is not None}
-    if options and (is_ours or args.format == "peft"):
+    if options and (is_ours or args.format in ("peft", "cerebras")):
         raise InputError(f"--{next(iter(options))} is only for a folder of --format huggingface. Leave it out.")
     if not options.get("max_shard_gb", 1) > 0:
         raise InputError(f"--max_shard_gb must be above 0, not {args.max_shard_gb}.")
-    from modelzoo.models import merging, peft_export, saving
+    from modelzoo.models import cerebras_export, merging, peft_export, saving
 
     opened, assets = open_with_assets(args)
     if args.model and not is_ours:
         log.warning(
-            "transformers will run these weights with its own code. If %s computes something that the reference model "
+            "%s will run these weights with its own code. If %s computes something that the reference model "
             "does not, the export is another model: compare their outputs.",
+            "The Cerebras Model Zoo" if args.format == "cerebras" else "transformers",
             args.model,
         )
     if args.format == "peft":
         peft_export.write_peft(opened, assets, destination)
+    elif args.format == "cerebras":
+        cerebras_export.write_cerebras(opened, destination, has_own_params=not args.params)
     elif is_ours:
         saving.write_checkpoint(merging.merged(opened), assets, destination)
     else:

@@ -9,11 +9,14 @@ from modelzoo.errors import InputError, suggest
 
 COMMANDS = {
     "run": ("modelzoo.cli.run", "train, evaluate or compile a reference model"),
+    "fit": ("modelzoo.cli.fit:fit", "train the model that a params file names, with cszoo's flags"),
+    "validate": ("modelzoo.cli.fit:validate", "evaluate it"),
+    "validate_all": ("modelzoo.cli.fit:validate_all", "evaluate each of its checkpoints"),
     "plan": ("modelzoo.cli.plan", "estimate a job's hours on several systems and batch sizes"),
     "preprocess": ("modelzoo.data_preprocessing.command", "turn raw files into shards, or train a tokenizer"),
     "new": ("modelzoo.cli.new", "start a model of your own from one of ours"),
     "inspect": ("modelzoo.cli.inspection", "describe and check a checkpoint or a folder of shards"),
-    "convert": ("modelzoo.cli.convert", "convert weights to or from Hugging Face's format"),
+    "convert": ("modelzoo.cli.convert", "convert weights for Hugging Face, or a job for the cluster"),
     "generate": ("modelzoo.cli.generate", "write text with a decoder or T5"),
     "evaluate": ("modelzoo.cli.evaluate", "score a decoder on the tasks of EleutherAI's lm-eval"),
     "serve": ("modelzoo.cli.serve", "be the emulated system, for runs with --cs_ip"),
@@ -33,7 +36,8 @@ def overview() -> str:
 
 def _run(command: str, argv: Sequence[str]) -> None:
     try:
-        importlib.import_module(COMMANDS[command][0]).main(argv)
+        module, _, function = COMMANDS[command][0].partition(":")
+        getattr(importlib.import_module(module), function or "main")(argv)
     except (FileExistsError, NotADirectoryError) as error:
         raise InputError(
             f"Cannot write to {error.filename}: a file stands where a folder is needed. Choose another name."

@@ -44,6 +44,16 @@ pytest
 
 `model.py` builds the model, whose `forward(batch)` returns the loss, and `data.py` builds the loaders.
 {keys}"""
+LOOP_README = """# {name}
+
+A training loop for `cerebras.pytorch`. Edit anything in `train.py`.
+
+```sh
+python -m modelzoo.compat --compile_only train.py   # check it for the device
+python -m modelzoo.compat train.py                  # train on the emulator
+python train.py                                     # on the cluster, where the vendor's package is installed
+```
+"""
 
 
 def main(argv: Sequence[str]) -> None:
@@ -53,16 +63,21 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--from", dest="source", choices=SOURCES, default="blank", help="what to start from (default: blank)"
     )
+    parser.add_argument(
+        "--loop", action="store_true", help="a cerebras.pytorch loop of your own, in place of the harness"
+    )
     args = parser.parse_args(argv)
+    if args.loop and args.source != "blank":
+        raise InputError("--loop starts from blank, since the reference models need modelzoo. Leave out --from.")
     folder = args.folder.expanduser()
     if folder.is_file() or (folder.is_dir() and any(folder.iterdir())):
         raise InputError(f"{folder} exists already. Choose another name.")
-    code = Path(catalog.__file__).parent / args.source
+    code = Path(catalog.__file__).parent / args.source / ("loop" if args.loop else "")
     try:
         shutil.copytree(
             code,
             folder,
-            ignore=shutil.ignore_patterns("__pycache__", "README.md", "tf"),
+            ignore=shutil.ignore_patterns("__pycache__", "README.md", "tf", "loop"),
             copy_function=shutil.copyfile,
             dirs_exist_ok=True,
         )
@@ -70,6 +85,10 @@ def main(argv: Sequence[str]) -> None:
         raise InputError(
             f"Cannot write to {folder}: {error.strerror or 'copying failed'}. Choose another folder."
         ) from error
+    if args.loop:
+        (folder / "README.md").write_text(LOOP_README.format(name=folder.name))
+        log.info("Made %s. Train it with: python -m modelzoo.compat %s", folder, folder / "train.py")
+        return
     for model in (path.parent.relative_to(folder) for path in folder.rglob("run.py")):
         shutil.copyfile(catalog.shipped_params(str(args.source / model))["tiny"], folder / model / "params.yaml")
     keys = "Declare a new params key in `config.py`.\n" if (folder / "config.py").exists() else ""

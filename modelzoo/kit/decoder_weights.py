@@ -1,12 +1,15 @@
 """What the decoders' conversions share."""
 
 import re
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from modelzoo.common.checkpoints.conversion import VENDOR_SPELLINGS, Names
+from modelzoo.common.checkpoints.conversion import VENDOR_POSITIONS, VENDOR_SPELLINGS, Names
+from modelzoo.common.checkpoints.vendor_model import ACTIVATIONS, VendorModel, refuse_for_vendor
 from modelzoo.common.pytorch.layers.activations import PLAIN
 
 _BLOCK = "transformer_decoder.layers.#"
@@ -55,3 +58,21 @@ def in_pairing(pairing: str, model: Any, name: str, tensor: Tensor) -> Tensor:
     rotated, rest = torch.arange(config.head_dim).tensor_split([config.rotated_width])
     order = torch.cat([rotated.view((-1, 2) if pairing == "halves" else (2, -1)).T.flatten(), rest])
     return tensor.unflatten(0, (-1, config.head_dim))[:, order].flatten(0, 1)
+
+
+def vendor_decoder(name: str, config: Any) -> VendorModel:
+    """For `Conversion.to_vendor`. All the vendor's decoders are laid out alike, and pair adjacent elements in rotary."""
+    refuse_for_vendor(config, {"nonlinearity": ACTIVATIONS})
+    positions = config.position_embedding_type if config.use_position_embedding else None
+    embeddings = [f"embedding_layer.{table}_embeddings." for table in ("word", "position")]
+    form = VendorModel(
+        name,
+        order=(*embeddings, "ln_f.", "transformer_decoder.layers.", "transformer_decoder.norm.", "lm_head."),
+        processor="GptHDF5MapDataProcessor",
+        settings={"position_embedding_type": positions},
+        own_keys=("rotary_pairing", "use_parallel_residual"),
+        respelt=VENDOR_POSITIONS,
+        copies={r"^transformer_decoder\.norm\.": "ln_f."},
+        has_constants=positions in ("fixed", "alibi"),
+    )
+    return replace(form, reorder=partial(in_pairing, "adjacent")) if hasattr(config, "rotary_pairing") else form

@@ -18,21 +18,19 @@ __all__ = [
 ]  # fmt: skip
 __getattr__ = explain_missing(__name__, __all__)
 
-# The names are the vendor's positional order, where that is not torch's.
-SGD = with_defaults(ours.SGD, "lr momentum dampening weight_decay nesterov maximize")
+SGD = with_defaults(ours.SGD)
 SGDM = with_defaults(ours.SGDM)
-Adadelta = with_defaults(ours.Adadelta, "lr rho eps weight_decay maximize")
+Adadelta = with_defaults(ours.Adadelta)
 Adafactor = T5Adafactor = with_defaults(ours.T5Adafactor)
-Adagrad = with_defaults(ours.Adagrad, "lr lr_decay weight_decay initial_accumulator_value eps maximize", eps=1e-6)
+Adagrad = with_defaults(ours.Adagrad, eps=1e-6)
 Adam = with_defaults(ours.Adam, eps=1e-6)
-AdamW = with_defaults(ours.AdamW, "lr betas eps weight_decay correct_bias amsgrad", eps=1e-6, weight_decay=0.0)
-Adamax = with_defaults(ours.Adamax, "lr betas eps weight_decay maximize", lr=1e-3, eps=1e-6)
-ASGD = with_defaults(ours.ASGD, "lr lambd alpha t0 weight_decay maximize")
+AdamW = with_defaults(ours.AdamW, eps=1e-6, weight_decay=0.0)
+Adamax = with_defaults(ours.Adamax, lr=1e-3, eps=1e-6)
+ASGD = with_defaults(ours.ASGD)
 Lamb = with_defaults(ours.Lamb)
 Lion = with_defaults(ours.Lion)
 Muon = with_defaults(
     torch.optim.Muon,
-    "lr weight_decay momentum nesterov ns_steps",
     lr=0.02,
     weight_decay=0.01,
     adjust_lr_fn="match_rms_adamw",

@@ -1,6 +1,5 @@
 """`cerebras.pytorch.optim.lr_scheduler`: our schedules, which can also be stepped inside a traced function."""
 
-import operator
 from functools import partial
 from typing import Any
 
@@ -58,7 +57,7 @@ class _Traceable(ours.LRScheduler):
 def make_rates_live(optimizer: torch.optim.Optimizer, traced: Traced) -> None:
     """For the rest of the capture, each group's rate is a tensor that follows the schedule, as on the device."""
     for group in optimizer.param_groups:
-        group["lr"] = traced.recording.live_number(partial(operator.getitem, group, "lr"))
+        group["lr"] = traced.recording.live_number(partial(group.__getitem__, "lr"))
 
 
 def _traceable(name: str) -> Any:

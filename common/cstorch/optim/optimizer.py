@@ -1,14 +1,13 @@
 """Optimizers that can be called inside a traced function."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from modelzoo.common.checkpoints.vendor_optimizer import state_from_vendor
+from modelzoo.common.checkpoints.vendor_optimizer import ARGUMENTS, state_from_vendor, vendor_name
 from modelzoo.common.cstorch.session import Traced, current_backend
 from modelzoo.common.cstorch.twins import plain_twin
 from modelzoo.device.torch_internals import undecorated
@@ -115,9 +114,9 @@ def mark_step(optimizer: Optimizer, traced: Traced) -> None:
     recording.update(weights)
 
 
-def with_defaults(plain: type[torch.optim.Optimizer], order: str = "", **defaults: Any) -> Any:
-    """One of our optimizers as an `Optimizer`. `order` names its positional arguments after `params`."""
-    names = order.split() or list(inspect.signature(plain).parameters)[1:]
+def with_defaults(plain: type[torch.optim.Optimizer], **defaults: Any) -> Any:
+    """One of our optimizers as an `Optimizer`. It takes its positional arguments in the vendor's order."""
+    names = ARGUMENTS[vendor_name(plain.__name__)].split()
 
     def __init__(self: Optimizer, params: Any, *args: Any, **kwargs: Any) -> None:
         if len(args) > len(names) or kwargs.keys() & names[: len(args)]:

@@ -59,7 +59,7 @@ class Selector:
     def select(self, config: LoraConfig) -> list[Site]:
         targets = config.target_modules or []
         sites = [site for site in self.sites.values() if site.kind != "other" or (config.fan_in_fan_out and targets)]
-        if self._are_names(targets):
+        if self.are_names(targets):
             return [site for site in sites if any(self._is_called(site, name) for name in targets)]
         sites = [site for site in sites if self._classes[site.path].issuperset(targets)]
         # The vendor adapts no convolution, so they are taken only where it would find nothing.
@@ -82,7 +82,7 @@ class Selector:
             f"Or give classes, which must all be on the way to a layer: {', '.join(classes)}."
         )
 
-    def _are_names(self, targets: Sequence[str]) -> bool:
+    def are_names(self, targets: Sequence[str]) -> bool:
         names = [target for target in targets if self._is_name(target)]
         classes = [target for target in targets if target not in names and self._is_class(target)]
         if names and classes:

@@ -30,13 +30,19 @@ class RateGroups(NamedTuple):
     factors: Mapping[str, float] = {}
 
 
+def undecayed_weights(model: nn.Module) -> set[nn.Parameter]:
+    """Biases, and the weights of norms."""
+    norms = [module for module in model.modules() if isinstance(module, _NORMS)]
+    biases = {weight for name, weight in model.named_parameters() if "bias" in name}
+    return biases | {weight for norm in norms for weight in norm.parameters()}
+
+
 def parameter_groups(model: nn.Module, recipe: Recipe, rate_groups: RateGroups) -> list[Group]:
-    """The trainable parameters, grouped by weight decay, factor on the rate, and tags. Biases and norms are not decayed."""
+    """The trainable parameters, grouped by weight decay, factor on the rate, and tags."""
     weights = dict(model.named_parameters())
     if not any(weight.requires_grad for weight in weights.values()):
         raise InputError("The model has no trainable parameters. Hold layers in attributes or an nn.ModuleList.")
-    norms = [module for module in model.modules() if isinstance(module, _NORMS)]
-    in_norms = {weight for norm in norms for weight in norm.parameters()}
+    without_decay = undecayed_weights(model)
 
     def members(key: str, globs: str | list[str]) -> set[str]:
         patterns = [globs] if isinstance(globs, str) else globs
@@ -59,7 +65,7 @@ def parameter_groups(model: nn.Module, recipe: Recipe, rate_groups: RateGroups) 
     for name, weight in weights.items():
         if not weight.requires_grad:
             continue
-        undecayed = "bias" in name or weight in in_norms
+        undecayed = weight in without_decay
         tags = tuple(sorted({tag for tag, names in tagged if name in names}))
         settings = {"params": [], "adjust_learning_rate": factors[name], "tags": tags}
         if undecayed and "weight_decay" in recipe.arguments:
