@@ -19,7 +19,7 @@ PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/workflow.md", "docs/lora.md", "docs/planning.md", "docs/sparsity.md"]
+    "page", ["README.md", "docs/workflow.md", "docs/lora.md", "docs/planning.md", "docs/sparsity.md", "docs/cluster.md"]
 )
 def test_the_offline_commands(page):
     blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"))

@@ -1,4 +1,4 @@
-"""One weight's optimizer state, between our optimizers and the vendor's of the same names."""
+"""An optimizer's groups and state, between our optimizers and the vendor's of the same names."""
 
 import math
 from collections.abc import Mapping
@@ -42,14 +42,24 @@ _SCALARS = {
     "Rprop": (),
 }
 TRANSFERABLE = tuple(_SCALARS)
-_COUNTS_IN_TENSORS = (
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "Adadelta",
-    "RMSprop",
-    "Rprop",
-)  # torch's need a `step` that the vendor's lack
+# torch's need a `step`, which the vendor's lack.
+_COUNTS_IN_TENSORS = ("Adam", "AdamW", "Adamax", "Adadelta", "RMSprop", "Rprop")
+
+
+def group_to_vendor(name: str, group: Mapping[str, Any]) -> dict[str, Any]:
+    """There Adam is AdamW without `weight_decay`, and keeps its own as `l2_regularization_rate`."""
+    if name == "Adam":
+        return {**group, "correct_bias": True, "weight_decay": 0.0, "l2_regularization_rate": group["weight_decay"]}
+    if name == "AdamW":
+        return {"correct_bias": True, "l2_regularization_rate": 0.0, **group}
+    return dict(group)
+
+
+def group_from_vendor(name: str, group: Mapping[str, Any]) -> dict[str, Any]:
+    own = {key: float(value) if isinstance(value, Tensor) else value for key, value in group.items()}
+    if name == "Adam" and "l2_regularization_rate" in own:
+        own["weight_decay"] = own.pop("l2_regularization_rate")
+    return own
 
 
 def state_to_vendor(name: str, state: State, group: Mapping[str, Any]) -> State:

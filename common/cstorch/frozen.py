@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from modelzoo.common.cstorch.optim.lr_scheduler import ScheduledRate
 from modelzoo.common.pytorch.metrics import CBMetric
 from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.graph import Source
@@ -183,6 +184,8 @@ class FrozenValues:
 
 
 def _can_freeze(value: Any) -> bool:
+    if isinstance(value, ScheduledRate):  # the graph reads it anew at each step
+        return False
     return isinstance(value, _PLAIN) or _holds_tensors(value)
 
 

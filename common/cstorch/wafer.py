@@ -124,6 +124,8 @@ class Wafer:
 
     def _as_one(self, optimizers: Sequence[Optimizer]) -> Optimizer:
         own = [one.for_device() if isinstance(one, OwnOptimizer) else one for one in optimizers]
+        if len(own) > 1 and self.backend.flags.cs_ip:
+            raise RunError("A server runs one optimizer a step. Use one with several groups, or run without --cs_ip.")
         if len(own) > 1:
             return SeveralOptimizers(own)
         return own[0] if own else torch.optim.SGD([{"params": []}], lr=0)

@@ -10,7 +10,13 @@ from torch import Tensor
 from modelzoo.common.checkpoints import Checkpoint
 from modelzoo.common.checkpoints.masks import STATE, masks_of
 from modelzoo.common.checkpoints.vendor_file import RELEASE, Stored, Unreadable
-from modelzoo.common.checkpoints.vendor_optimizer import ARGUMENTS, TRANSFERABLE, state_to_vendor, vendor_name
+from modelzoo.common.checkpoints.vendor_optimizer import (
+    ARGUMENTS,
+    TRANSFERABLE,
+    group_to_vendor,
+    state_to_vendor,
+    vendor_name,
+)
 from modelzoo.common.pytorch.optim.groups import undecayed_weights
 from modelzoo.device.sparsity.algorithms import DynamicSparsityAlgorithm
 from modelzoo.device.torch_internals import tree_leaves
@@ -111,8 +117,6 @@ def _optimizer_state(job: Job, stored: Mapping[str, dict[str, Any]]) -> dict[str
     name, undecayed = vendor_name(job.recipe.name), undecayed_weights(job.model)
     settings = {key: value for key, value in job.recipe.arguments.items() if key in ARGUMENTS[name].split()}
     settings["lr"] = job.recipe.schedules[0].lr_at(job.step)
-    if name.startswith("Adam") and name != "Adamax":
-        settings = {"correct_bias": True, "l2_regularization_rate": 0.0} | settings
 
     trained = [piece for piece in job.parameters if piece.weight.requires_grad]
     first_names = {weight: own for own, weight in job.model.named_parameters()}
@@ -122,7 +126,7 @@ def _optimizer_state(job: Job, stored: Mapping[str, dict[str, Any]]) -> dict[str
     for is_undecayed in (False, True):
         members = [piece for piece in trained if (piece.weight in undecayed) == is_undecayed]
         group = settings | ({"weight_decay": 0.0} if is_undecayed and "weight_decay" in settings else {})
-        groups.append(group | {"params": list(range(len(state), len(state) + len(members)))})
+        groups.append(group_to_vendor(name, group) | {"params": list(range(len(state), len(state) + len(members)))})
         for piece in members:
             state[len(state)] = _state_of(job, piece, stored, first_names[piece.weight], template, group)  # type: ignore[index]
     return {"state": {index: own for index, own in state.items() if own}, "param_groups": groups}

@@ -121,8 +121,11 @@ def test_the_scalers_branch_trains_in_cbfloat16_and_resumes_exactly():
     resume = ["--resume", "model_dir/checkpoint_6.mdl", "--model_dir", "other"]
     compat.main([str(LOOPS / "resume_and_eval.py"), "--backend", "CSX", *resume])
     whole, resumed = (json.loads(Path(name).read_text()) for name in ("whole.json", "losses.json"))
-    expected = json.loads((LOOPS / "resume_and_eval.json").read_text())["losses"]
-    assert whole["losses"] == pytest.approx(expected, rel=0.01) and whole["losses"] != pytest.approx(expected, rel=1e-5)
+    in_float32 = json.loads((LOOPS / "resume_and_eval.json").read_text())["losses"][0]
+    assert pytest.approx(in_float32, rel=1e-3) == whole["losses"][0] != pytest.approx(in_float32, rel=1e-5)
+    # The scale starts at 2^31, as the vendor's does, and the schedule waits while it halves its way down.
+    assert whole["next_lr"][:9] == pytest.approx([0.05] * 9) and whole["next_lr"][9] == pytest.approx(0.1375)
+    assert whole["losses"][-1] < 0.7 * whole["losses"][0]
     assert resumed["losses"] == whole["losses"][6:]
     assert json.loads(Path("model_dir/artifacts/numerics.json").read_text())["format"] == "cbfloat16"
 
@@ -195,7 +198,7 @@ STYLES = {
     """,
     "a scaler that overflows, with sparsity and a schedule that wait for it": """
         optimizer = cstorch.optim.SGD(net.parameters(), lr=0.1)
-        scaler = cstorch.amp.GradScaler("dynamic", init_scale=2.0**127, max_loss_scale=2.0**127, steps_per_increase=3)
+        scaler = cstorch.amp.GradScaler("dynamic", init_scale=2.0**120, max_loss_scale=2.0**120, steps_per_increase=3)
         schedule = cstorch.optim.lr_scheduler.ExponentialLR(optimizer, 0.01, 1, 0.5)
         sparsity = cstorch.sparse.configure({"algorithm": "rigl", "sparsity": 0.5, "update": {"freq": 2}})
         model.apply(sparsity)
@@ -203,7 +206,7 @@ STYLES = {
         @cstorch.trace
         def step(x, y):
             loss = F.cross_entropy(model(x), y)
-            scaler.scale(loss / 1e6 * (1e6 + 1e12 * (x[0, 0] < -1))).backward()
+            scaler.scale(loss * (1 + 1e6 * (x[0, 0] > 0))).backward()
             scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(net.parameters(), 0.5)
             scaler.step(optimizer)
@@ -252,7 +255,7 @@ def test_a_replayed_step_is_the_eager_one(style, way, address, capsys):
         "GPU": ["--target_device", "GPU"],
     }[way]
     if way == "cs_ip" and "user's" in style:
-        with pytest.raises(RunError, match="SeveralOptimizers is not one of"):
+        with pytest.raises(RunError, match="A server runs one optimizer a step"):
             run(STYLES[style], *flags)
         return
     expected = run(STYLES[style], "--target_device", "CPU")

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from modelzoo.cli.main import main
+from modelzoo.common import cstorch
 from modelzoo.common.checkpoints import Checkpoint, vendor_file
 from modelzoo.common.params import load_params
 from modelzoo.common.params.view import plain
@@ -85,6 +86,17 @@ def test_trained_state_lies_where_the_vendors_does():
         assert float(ours["state"][index]["beta2_power"]) == pytest.approx(float(state["beta2_power"]))
     fused = Checkpoint(trained.checkpoint).state("optimizer", "decoder.layers.0.self_attn.in_proj_weight")["exp_avg"]
     assert torch.cat([ours["state"][index]["exp_avg"] for index in (1, 2, 3)]).equal(fused)
+
+
+def test_adams_weight_decay_is_the_vendors_l2_rate_in_both_directions():
+    trained = train("fc_mnist", tiny("fc_mnist", "optimizer.optimizer_type=Adam"), steps=2, mode="train")
+    state = vendor_file.read_whole(export(trained.checkpoint)[1])
+    groups = state["optimizer"]["param_groups"]
+    assert [(group["weight_decay"], group["l2_regularization_rate"]) for group in groups] == [(0, 0.01), (0, 0)]
+    weights = list(state["model"].values())
+    optimizer = cstorch.optim.Adam([{"params": weights[::2]}, {"params": weights[1::2]}])
+    optimizer.load_state_dict(state["optimizer"])
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.01, 0]
 
 
 MUP = ["model.mup_base_hidden_size=32", "model.mup_base_filter_size=128"]
@@ -208,7 +220,7 @@ def test_the_export_names_a_reader_that_takes_our_shards(flags, reader, keys):
     "name, setting, message",
     [
         ("unet", "runconfig.seed=1", "no counterpart of UNet"),
-        ("gptj", "model.use_parallel_residual=false", "cannot express use_parallel_residual: False"),
+        ("gpt-neox", "model.use_parallel_residual=false", "cannot express use_parallel_residual: False"),
         ("t5", "model.encoder_nonlinearity=geglu_new", "cannot express encoder_nonlinearity: geglu_new"),
         ("gpt2", "optimizer.adjust_learning_rate={'*linear1*': 0.5}", "takes only the model's groups"),
     ],

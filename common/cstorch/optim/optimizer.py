@@ -5,9 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from modelzoo.common.checkpoints.vendor_optimizer import ARGUMENTS, state_from_vendor, vendor_name
+from modelzoo.common.checkpoints.vendor_optimizer import ARGUMENTS, group_from_vendor, state_from_vendor, vendor_name
 from modelzoo.common.cstorch.session import Traced, current_backend
 from modelzoo.common.cstorch.twins import plain_twin
 from modelzoo.device.torch_internals import undecorated
@@ -53,8 +52,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also the vendor's, whose groups lack torch's keys and whose Adam counts its steps as powers of the betas."""
+        name = self.plain.__name__ if self.plain else ""
         groups: list[dict[str, Any]] = [
-            own | {key: float(value) if isinstance(value, Tensor) else value for key, value in stored.items()}
+            own | group_from_vendor(name, stored)
             for own, stored in zip(self.param_groups, state_dict["param_groups"], strict=False)
         ]
         if len(groups) != len(state_dict["param_groups"]):
@@ -62,9 +62,7 @@ class Optimizer(torch.optim.Optimizer):
         group_of = {index: group for group in groups for index in group["params"]}
         state = state_dict["state"]
         if self.plain:
-            state = {
-                index: state_from_vendor(self.plain.__name__, own, group_of[index]) for index, own in state.items()
-            }
+            state = {index: state_from_vendor(name, own, group_of[index]) for index, own in state.items()}
         super().load_state_dict({"state": state, "param_groups": groups})
 
 

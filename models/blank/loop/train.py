@@ -63,7 +63,7 @@ def main() -> None:
     # On CSX the body of a traced function runs once, so it must not depend on any Python value that changes.
     @cstorch.trace
     def train_step(points: Tensor, labels: Tensor) -> Tensor:
-        loss = F.cross_entropy(compiled(points), labels.long())
+        loss = F.nll_loss(compiled(points).log_softmax(-1), labels.long())
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
