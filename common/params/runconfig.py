@@ -86,7 +86,7 @@ class RunConfig(Section):
     sync_batchnorm: bool = False
     """Under torchrun on GPUs: BatchNorm statistics over all ranks."""
     torch_compile: bool = False
-    """Run the model through `torch.compile`."""
+    """Train with `torch.compile` on each block, or on the whole of a model that has none."""
     allow_tf32: bool = True
     """On a GPU, float32 products keep 10 bits of their inputs, which is several times faster."""
     threads: Positive | None = None

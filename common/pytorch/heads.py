@@ -10,7 +10,7 @@ from modelzoo.common.pytorch.layers import Initializer, linear_cross_entropy
 from modelzoo.common.pytorch.layers.initializers import initialize
 from modelzoo.common.pytorch.metrics import AccuracyMetric, PerplexityMetric
 from modelzoo.device import kernels
-from modelzoo.device.kernels.cross_entropy import LowRank
+from modelzoo.device.kernels.cross_entropy import LowRank, at_least_float32
 
 __all__ = ["VocabularyHead", "mean_over"]
 
@@ -71,7 +71,8 @@ class VocabularyHead(nn.Module):
         """The summed cross-entropy. It also updates the metrics."""
         logits = self._with_update(F.linear(hidden, self.weight, self.bias), hidden)
         labels = labels.long().masked_fill(mask == 0, 0)
-        total = (F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="none") * mask.flatten()).sum()
+        rows = logits.flatten(0, -2).to(at_least_float32(logits))
+        total = (F.cross_entropy(rows, labels.flatten(), reduction="none") * mask.flatten()).sum()
         if self.accuracy and self.perplexity:
             self.accuracy(labels, logits.argmax(-1), mask)
             self.perplexity(labels, total, mask)

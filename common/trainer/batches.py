@@ -126,7 +126,9 @@ def weigh(loss_count: LossCount | None, pieces: list[Batch], ranks: Ranks) -> li
     if is_whole and loss_count is None:
         return [(pieces[0], torch.ones(()))]
     counts = [loss_counts(loss_count, piece) for piece in pieces]
-    total = ranks.sum(sum(counts[1:], counts[0]))
+    own, counted_pieces = sum(counts[1:], counts[0]), sum(bool(count.any()) for count in counts)
+    by_rank = ranks.rows(torch.cat([own.reshape(-1), own.new_tensor([counted_pieces])]))
+    total, most_pieces = by_rank[:, :-1].sum(0).reshape(own.shape), int(by_rank[:, -1].max())
     weighed = [(piece, (count / total).nan_to_num(0).float()) for piece, count in zip(pieces, counts, strict=True)]
     if is_whole and total.all():
         return weighed
@@ -135,7 +137,7 @@ def weigh(loss_count: LossCount | None, pieces: list[Batch], ranks: Ranks) -> li
     weighed = [(piece, share) for piece, share in weighed if share.any()]
     stand_in = weighed[0][0] if weighed else pieces[0]
     filler = Batch(stand_in.data, rows=0), torch.zeros(total.shape)
-    return weighed + [filler] * (ranks.max(len(weighed)) - len(weighed))
+    return weighed + [filler] * (most_pieces - len(weighed))
 
 
 def weighted_loss(model: nn.Module, data: Any, share: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ def evaluating(device: Device, seed: int) -> Iterator[None]:
     state = device.random_state()
     try:
         with in_eval_mode(device.model), randomness.seeded(seed):
+            device.seed_random(seed)
             yield
     finally:
         if state is not None:

@@ -26,6 +26,7 @@ from modelzoo.common.trainer.results import recorded_evaluation
 from modelzoo.common.trainer.run import Loaded, Run
 from modelzoo.common.trainer.signals import stop_requests
 from modelzoo.common.trainer.sparsity import SparseTraining, check_stored_masks
+from modelzoo.common.trainer.splitting import halved
 from modelzoo.common.trainer.state import Stateful
 from modelzoo.common.trainer.stream import BatchStream
 from modelzoo.console import log, progress
@@ -139,6 +140,8 @@ class Trainer:
                     loss, values = self.train_step(batches)
                 self._step += 1
                 self._check_loss(loss, wait=logs)
+                if logs:
+                    float(loss)  # wait for a GPU, or the rate would be that of queueing its work
                 self._rows += sum(batch.rows for batch in batches)
                 self._seconds += time.perf_counter() - began
                 if logs:
@@ -168,19 +171,32 @@ class Trainer:
             self._hooks_have_run = False
         self.optimization.set_rates(self.step)
 
-        loss = torch.zeros((), device=self.device.host)
-        pieces = weigh(self.run.offer.loss_count, split(batches, self.micro_batch_size), self.device.ranks)
         with self.profile.phase("forward and backward"):
-            for number, (piece, share) in enumerate(pieces, 1):
-                with discarding_host_calls(not piece.rows):
-                    part = self.stepper.accumulate(weighted_loss, (piece.data, share), last=number == len(pieces))
-                if piece.rows:
-                    loss = loss + part
+            while (loss := self._accumulate(batches)) is None:
+                self.model.zero_grad()
+                self.optimizer.zero_grad()
 
         with self.profile.phase("optimizer"):
             edits_gradients = listeners(self.callbacks, "on_before_update")
             update = self.stepper.update((lambda: self._notify("on_before_update")) if edits_gradients else None)
         return loss, self.optimization.values_to_log(update)
+
+    def _accumulate(self, batches: list[Batch]) -> Tensor | None:
+        """Sum the pieces' gradients, and return the loss. None if a GPU ran out of memory and the pieces were halved."""
+        loss = torch.zeros((), device=self.device.host)
+        pieces = weigh(self.run.offer.loss_count, split(batches, self.micro_batch_size), self.device.ranks)
+        try:
+            for number, (piece, share) in enumerate(pieces, 1):
+                with discarding_host_calls(not piece.rows):
+                    part = self.stepper.accumulate(weighted_loss, (piece.data, share), last=number == len(pieces))
+                if piece.rows:
+                    loss = loss + part
+        except torch.OutOfMemoryError:
+            if (rows := halved(self.run, max(piece.rows for piece, _ in pieces))) is None:
+                raise
+            self.micro_batch_size = self.checkpointing.rows_at_once = rows
+            return None
+        return loss
 
     def log(self, loss: Tensor, values: dict[str, Tensor], collected: list[summaries.Summary]) -> None:
         own = torch.tensor([float(loss), self._rows], dtype=torch.float64)
@@ -291,9 +307,10 @@ class Trainer:
 
     def _agree_on_stop(self, requests: list[int]) -> None:
         """All ranks stop at the same step, whichever of them got a signal or a callback's request."""
-        own = bytes([requests[0] if requests else 0, self._stopping])
-        signals, asked = zip(*self.device.ranks.gather(own), strict=True)
-        self._stopping = any(signals) or any(asked)
-        if any(signals) and not self.signal:
-            self.signal = max(signals)
-            log.info("Got %s: saving step %d, then stopping.", signal.Signals(max(signals)).name, self.step)
+        number, is_asked = requests[0] if requests else 0, self._stopping
+        if self.device.ranks.size > 1:
+            number, is_asked = self.device.ranks.rows(torch.tensor([number, is_asked])).amax(0).tolist()
+        self._stopping = bool(number or is_asked)
+        if number and not self.signal:
+            self.signal = number
+            log.info("Got %s: saving step %d, then stopping.", signal.Signals(number).name, self.step)

@@ -123,8 +123,13 @@ class Optimization:
 
 def _stepper(device: Device, optimizer: Optimizer, recipe: Recipe, sparsity: UpdateTransform | None) -> Stepper:
     config = recipe.config
+    factor = config.loss_scaling_factor
+    # Unscaled, most of a vocabulary head's gradient flushes to zero. CSX keeps the hardware's default.
+    if device.name == "GPU" and device.mixed_dtype == "float16" and factor == 1:
+        log.info("The loss scale is dynamic, since float16 needs one.")
+        factor = "dynamic"
     scaling = LossScaling(
-        factor=config.loss_scaling_factor,
+        factor=factor,
         initial=config.initial_loss_scale,
         steps_per_increase=config.steps_per_increase,
         minimum=config.min_loss_scale,

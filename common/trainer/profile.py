@@ -59,11 +59,14 @@ def summary(profiler: Any, steps: int) -> str:
     data, both, optimizer, backward = phases.values()
     whole = data + both + optimizer
 
-    def row(name: str, microseconds: float) -> str:
-        return f"  {name:<52}{microseconds / steps / 1000:>10.2f} ms {microseconds / whole:>5.0%}"
+    def row(name: str, microseconds: float, total: float) -> str:
+        return f"  {name:<52}{microseconds / steps / 1000:>10.2f} ms {microseconds / total:>5.0%}"
+
+    # A GPU works while the host goes on, so the two clocks are shown apart.
+    on_gpu = any(event.self_device_time_total for event in events)
 
     def own_time(event: Any) -> float:
-        return event.self_device_time_total or event.self_cpu_time_total
+        return event.self_device_time_total if on_gpu else event.self_cpu_time_total
 
     ops = sorted(
         (event for event in events if event.key.startswith(("aten::", "mkldnn::", "modelzoo::"))),
@@ -71,7 +74,12 @@ def summary(profiler: Any, steps: int) -> str:
         reverse=True,
     )
     times = {"data": data, "forward": both - backward, "backward": backward, "optimizer": optimizer}
+    all_ops = sum(map(own_time, ops)) if on_gpu else whole
     return "\n".join(
-        [f"Time per step, over {steps} steps:", *(row(name, time) for name, time in times.items()), "Top ops:"]
-        + [row(event.key, own_time(event)) for event in ops[:TOP_OPS]]
+        [
+            f"{'Host time' if on_gpu else 'Time'} per step, over {steps} steps:",
+            *(row(name, time, whole) for name, time in times.items()),
+            "Top ops, by their time on the GPU:" if on_gpu else "Top ops:",
+            *(row(event.key, own_time(event), all_ops or 1) for event in ops[:TOP_OPS]),
+        ]
     )

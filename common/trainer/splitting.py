@@ -1,5 +1,6 @@
 """The pieces that the host cuts a batch into: keeping them across a resume, and saying what they change."""
 
+import math
 import sys
 
 from modelzoo.common.trainer.run import Run
@@ -31,16 +32,37 @@ def explain_split(run: Run, workload: Workload, compiled: Compiled) -> None:
         reason = "as this run did before" if earlier in (rows, "not recorded") else "to fit in the memory here"
         if isinstance(earlier, int) and rows < earlier:
             reason += ", though it took more rows at once before"
-        log.warning(
-            "The emulator runs each batch in pieces of %s, %s. That gives the whole batch's loss only if it is a mean "
-            "over independent rows, or over what the model's loss_count(batch) counts, and it changes dropout's draws. "
-            "To get the same pieces on any machine, set train_input.micro_batch_size to %d or less.",
-            count(rows, "row"),
-            reason,
-            rows,
-        )
-    is_split = rows or run.device.ranks.size > 1
-    if is_split and any(isinstance(module, BatchNormBase) for module in run.model.modules()):
+        _warn_of_pieces(run, rows, reason)
+    if rows or run.device.ranks.size > 1:
+        _warn_of_batch_norm(run)
+
+
+def halved(run: Run, rows: int) -> int | None:
+    """The rows to try after a GPU has run out of memory. None if they are fixed, or if other ranks wait for this one."""
+    assert run.inputs.training is not None
+    is_automatic = run.inputs.training.section.micro_batch_size in ("auto", "explore")
+    if not is_automatic or rows < 2 or run.device.name != "GPU" or run.device.ranks.size > 1:
+        return None
+    rows = math.ceil(rows / 2)
+    _warn_of_pieces(run, rows, "since it ran out of memory with more")
+    _warn_of_batch_norm(run)
+    return rows
+
+
+def _warn_of_pieces(run: Run, rows: int, reason: str) -> None:
+    log.warning(
+        "The %s runs each batch in pieces of %s, %s. That gives the whole batch's loss only if it is a mean "
+        "over independent rows, or over what the model's loss_count(batch) counts, and it changes dropout's draws. "
+        "To get the same pieces on any machine, set train_input.micro_batch_size to %d or less.",
+        "GPU" if run.device.name == "GPU" else "emulator",
+        count(rows, "row"),
+        reason,
+        rows,
+    )
+
+
+def _warn_of_batch_norm(run: Run) -> None:
+    if any(isinstance(module, BatchNormBase) for module in run.model.modules()):
         log.warning(
             "The batch is split, so BatchNorm sees each part alone and the result differs from a whole batch's."
         )

@@ -13,6 +13,7 @@ from modelzoo.common.pytorch.layers import (
     FeedForwardNetwork,
     TransformerEncoder,
     TransformerEncoderLayer,
+    padding_mask,
 )
 from modelzoo.common.pytorch.metrics import AccuracyMetric
 from modelzoo.kit.config import Params, block_groups, reads, scaled, truncated_normal
@@ -77,7 +78,7 @@ class Encoder(nn.Module):
         x = self.embedding(ids, segments, position_ids=positions)  # [B, L, hidden]
         if self.config.embeddings_scale != 1:
             x = x * self.config.embeddings_scale
-        return self.encoder(self.dropout(self.embedding_norm(x)), src_key_padding_mask=real == 0)
+        return self.encoder(self.dropout(self.embedding_norm(x)), src_key_padding_mask=padding_mask(real))
 
 
 class BertBase(nn.Module):

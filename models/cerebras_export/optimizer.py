@@ -28,6 +28,8 @@ def vendor_optimizer(job: Job) -> dict[str, Any]:
     if (recipe := job.recipe) is None:
         job.remarks.append("The source has no optimizer or loop. Add them, or export again with --params FILE.")
         return {}
+    if recipe.name == "Muon":
+        raise InputError("The vendor's Muon trains only matrices. Export with --params FILE that names AdamW.")
     name, given = vendor_name(recipe.name), job.params["optimizer"]
     known = ARGUMENTS[name].split()
     if lacking := [key for key, value in recipe.arguments.items() if key not in known and value and key in given]:

@@ -143,11 +143,13 @@ class T5Model(nn.Module):
         x = x if self.input_scale == 1 else x * self.input_scale
         return self.input_dropout(x), table.compute_position_bias(ids.shape[1], past + ids.shape[1])
 
-    def encode(self, input_ids: Tensor, padding: Tensor) -> Tensor:
+    def encode(self, input_ids: Tensor, padding: Tensor | None) -> Tensor:
         x, bias = self._embed(self.encoder_embedding, input_ids)
         return self.output_dropout(self.encoder(x, src_key_padding_mask=padding, self_attn_position_bias=bias))
 
-    def decode(self, ids: Tensor, memory: Tensor, padding: Tensor, cache: layers.KVCache | None = None) -> Tensor:
+    def decode(
+        self, ids: Tensor, memory: Tensor, padding: Tensor | None, cache: layers.KVCache | None = None
+    ) -> Tensor:
         x, bias = self._embed(self.decoder_embedding, ids, cache.length if cache else 0)
         x = self.decoder(
             x, memory, memory_key_padding_mask=padding, tgt_is_causal=True, self_attn_position_bias=bias, past_kv=cache
@@ -155,7 +157,7 @@ class T5Model(nn.Module):
         return self.output_dropout(x) * self.output_scale  # [B, target length, d_model]
 
     def hidden_states(self, batch: Batch) -> Tensor:
-        padding = batch["attention_mask"] == 0
+        padding = layers.padding_mask(batch["attention_mask"])
         return self.decode(batch["decoder_input_ids"], self.encode(batch["input_ids"], padding), padding)
 
     def logits(self, batch: Batch) -> Tensor:

@@ -14,7 +14,7 @@ from modelzoo.device.emulator.compiler.cache import PlanCache
 from modelzoo.device.emulator.compiler.host_split import EarlierRows
 from modelzoo.device.emulator.compiler.report import Report
 from modelzoo.device.emulator.program import MicroBatchSize, Program
-from modelzoo.device.host import Inputs, Step
+from modelzoo.device.host import Inputs, Step, with_original
 from modelzoo.device.options import EMULATOR_OPTIONS
 from modelzoo.device.ranks import Ranks
 from modelzoo.device.torch_internals import tree_map_only
@@ -197,6 +197,9 @@ class Device(ABC):
     def set_random_state(self, state: Tensor) -> None:
         return None
 
+    def seed_random(self, seed: int) -> None:
+        return None
+
     def close(self) -> None:
         """Let go of files and connections, and restore whatever the device has changed in torch and the process."""
         return None
@@ -205,13 +208,15 @@ class Device(ABC):
         """Move a batch to the device, in dtypes that torch's kernels take: wafer loaders give int32 and float16."""
         floating = next((weight.dtype for weight in self.model.parameters() if weight.requires_grad), torch.float32)
 
-        def convert(tensor: Tensor) -> Tensor:
+        def convert(given: Tensor) -> Tensor:
+            tensor = given
             if self.asynchronous and tensor.is_cpu and not tensor.is_sparse:
                 tensor = tensor.contiguous().pin_memory()
             if not tensor.is_meta:
                 tensor = tensor.to(self.host, non_blocking=True)
             if tensor.is_floating_point():
                 return tensor.to(floating)
-            return tensor.long() if tensor.dtype == torch.int32 else tensor
+            tensor = tensor.long() if tensor.dtype == torch.int32 else tensor
+            return with_original(tensor, given) if self.asynchronous and given.is_cpu else tensor
 
         return tree_map_only(Tensor, convert, inputs)

@@ -1,6 +1,7 @@
 """One run on several ranks: what DDP and FSDP2 share, and DDP itself, which has a whole model on each rank."""
 
 import gc
+import inspect
 import re
 import signal
 import threading
@@ -19,6 +20,10 @@ from modelzoo.device.options import EMULATOR_OPTIONS
 from modelzoo.device.process_group import Group
 from modelzoo.device.updater import LocalUpdater, Updater
 from modelzoo.errors import RunError
+
+# Each rank keeps its buffers between steps. Older releases of torch have another name for that option.
+_HAS_NEW_NAME = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+_OWN_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if _HAS_NEW_NAME else "broadcast_buffers": False}
 
 
 class StepModule(nn.Module):
@@ -92,6 +97,8 @@ class Distributed(Eager):
             # torchrun is about to send it, before this could be logged.
             previous = signal.signal(signal.SIGTERM, signal.SIG_IGN)
             self._cleanup.callback(signal.signal, signal.SIGTERM, previous or signal.SIG_DFL)
+        if "NCCL" in str(error):  # it may as well be this rank's driver, network or memory
+            return RunError(f"NCCL failed on rank {self.ranks.rank}. NCCL_DEBUG=INFO tells more. torch says: {error}")
         return RunError(
             f"Rank {self.ranks.rank} lost another rank, which died or cannot be reached; that one's log has the cause. "
             "The same command, or torchrun's --max-restarts, carries on from the last checkpoint."
@@ -134,7 +141,9 @@ class Replicated(Distributed):
         if self.host.type == "cpu":  # torch warns when it looks for unused weights and finds none
             module.unused = nn.Parameter(torch.zeros(1))
         # Looking for them also fixes the order of the sums, which a resumed run has to repeat.
-        self._wrapped = DistributedDataParallel(module, find_unused_parameters=True, forward_sync_buffers=False)
+        self._wrapped = DistributedDataParallel(
+            module, find_unused_parameters=True, gradient_as_bucket_view=True, **_OWN_BUFFERS
+        )
 
     def train(self, step: Step, inputs: Inputs, loss_scale: Tensor | None = None, last: bool = True) -> Tensor:
         self._catch_up()

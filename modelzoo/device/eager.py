@@ -1,22 +1,29 @@
 """The CPU and the GPU, which run a step as ordinary PyTorch."""
 
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from modelzoo.console import log
-from modelzoo.device.base import Device
+from modelzoo.device.base import Compiled, Device, Workload
+from modelzoo.device.blocks import blocks_of
+from modelzoo.device.emulator.compiler.cache import PlanCache
 from modelzoo.device.host import Inputs, Step
+from modelzoo.device.kernels.chunked_loss import compiling_loss
 from modelzoo.device.options import DeviceOptions
-from modelzoo.device.torch_internals import has_fast_bfloat16, module_hooks
+from modelzoo.device.torch_internals import allowing_recompiles, has_fast_bfloat16, module_hooks
 from modelzoo.device.transforms import TransformChain
 from modelzoo.device.updater import LocalUpdater, Updater
 from modelzoo.errors import InputError
+from modelzoo.memory import usable_memory
+
+VARIANTS_OF_A_BLOCK = 8  # shapes and masks for which one is compiled, before torch runs it eagerly
 
 
 class Eager(Device):
@@ -25,14 +32,60 @@ class Eager(Device):
     def __init__(self, options: DeviceOptions) -> None:
         super().__init__()
         self.options = options
+        self._outline: nn.Module | None = None  # of a model on a GPU, to plan its memory by
+        self._compiled: list[nn.Module] = []
+
+    def build(self, make_model: Callable[[], nn.Module]) -> nn.Module:
+        model = super().build(make_model)
+        self._keep_outline(model)
+        return model
+
+    def _keep_outline(self, model: nn.Module) -> None:
+        if self.host.type == "cuda":
+            from modelzoo.device.gpu_memory import outline_of  # a CPU's run starts without the tracer
+
+            self._outline = outline_of(model)
+
+    def total_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.host)[1] if self.host.type == "cuda" else int(usable_memory())
+
+    @property
+    def weight_shards(self) -> int:
+        return 1
+
+    def compile(
+        self, workloads: Sequence[Workload], *, validate_only: bool = False, cache: PlanCache | None = None
+    ) -> Compiled:
+        return Compiled([self._limit(workload) for workload in workloads], None)
+
+    def _limit(self, workload: Workload) -> int | None:
+        """A resumed run keeps its pieces, since dropout's draws and BatchNorm depend on them."""
+        if self._outline is None or workload.micro_batch_size not in ("auto", "explore"):
+            return workload.asked_limit
+        if (earlier := workload.earlier_rows) is not None:
+            return earlier if isinstance(earlier, int) and earlier < sys.maxsize else None
+        from modelzoo.device.gpu_memory import Room, rows_that_fit
+
+        slots = self.options.emulator.optimizer_slots
+        room = Room(self.total_memory(), bool(self.mixed_dtype), slots, self.weight_shards)
+        return rows_that_fit(self._outline.train(), workload, room)
 
     def start(self, optimizer: Optimizer | None = None, transforms: TransformChain | None = None) -> None:
-        if self.options.torch_compile and optimizer is not None:
-            self.model.compile()
+        if self.options.torch_compile and optimizer is not None and not self._compiled:
+            # Equal blocks share one graph, and the model's own Python, with its metrics, stays outside.
+            blocks = [block for block in blocks_of(self.model) if not type(block).__module__.startswith("torch.")]
+            self._compiled = blocks or [self.model]
+            for module in self._compiled:
+                module.compile()
         super().start(optimizer, transforms)
 
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        with allowing_recompiles(VARIANTS_OF_A_BLOCK * len(self._compiled)), compiling_loss():
+            yield
+
     def train(self, step: Step, inputs: Inputs, loss_scale: Tensor | None = None, last: bool = True) -> Tensor:
-        with self._autocast():
+        with self._compiling() if self._compiled else nullcontext(), self._autocast():
             loss = self._forward(step, self._feed(inputs))
         scaled = loss if loss_scale is None else loss * loss_scale
         if self.ranks.size > 1:  # torch averages the ranks' gradients, but each loss is already weighted for their sum
@@ -41,7 +94,9 @@ class Eager(Device):
         return loss.detach()
 
     def infer(self, step: Step, inputs: Inputs) -> Any:
-        with torch.no_grad(), self._autocast():
+        """Never compiled: evaluation is short, and its shapes vary."""
+        stance = torch.compiler.set_stance("force_eager") if self._compiled else nullcontext()
+        with stance, torch.no_grad(), self._autocast():
             return self._forward(step, self._feed(inputs))
 
     def _forward(self, step: Step, inputs: Inputs) -> Any:
@@ -77,6 +132,10 @@ class Eager(Device):
     def set_random_state(self, state: Tensor) -> None:
         if self.host.type == "cuda":
             torch.cuda.set_rng_state(state, self.host)
+
+    def seed_random(self, seed: int) -> None:
+        if self.host.type == "cuda":
+            torch.cuda.manual_seed_all(seed)
 
 
 class CPU(Eager):

@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from modelzoo.device.torch_internals import tree_map_only
+from modelzoo.device.torch_internals import tree_map_only, write_count
 
 Step = Callable[..., Any]  # step(model, *inputs): takes and returns tensors, or nests of them
 Inputs = tuple[Any, ...]  # the batch first
@@ -30,6 +31,8 @@ def on_host(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     The CPU and GPU call it at once; the emulator calls it after the graph has run. Inside it, reading or printing
     a tensor is allowed on every device.
     """
+    if torch.compiler.is_compiling():  # or each change in the function's Python state would compile the model again
+        return torch.compiler.disable(on_host)(function, *args, **kwargs)
     calls = _deferred.get()
     args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
     if calls is None:
@@ -37,6 +40,22 @@ def on_host(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     else:
         # A copy, since the rest of the step may write to the original.
         calls.append(HostCall(function, *tree_map_only(Tensor, Tensor.clone, (args, kwargs))))
+
+
+def with_original(tensor: Tensor, original: Tensor) -> Tensor:
+    """Note which tensor of the host's a GPU's was copied from, for `readable_copy`."""
+    vars(tensor)["original_on_host"] = original, write_count(tensor)
+    return tensor
+
+
+def readable_copy(tensor: Tensor) -> Tensor | None:
+    """A batch's tensor where the host can read it without waiting. None while a step is captured or compiled."""
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor:
+        return None
+    if tensor.is_cpu:
+        return tensor
+    original, writes = vars(tensor).get("original_on_host", (None, None))
+    return original if original is not None and writes == write_count(tensor) else None
 
 
 @contextmanager

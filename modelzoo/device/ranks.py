@@ -1,5 +1,6 @@
 """The processes that share a run. This base class is a run with one."""
 
+import torch
 from torch import Tensor
 
 
@@ -20,12 +21,18 @@ class Ranks:
     def gather(self, data: bytes) -> list[bytes]:
         return [data]
 
+    def rows(self, own: Tensor) -> Tensor:
+        """Each rank's tensor, all of one shape, stacked by a single all-reduce."""
+        table = own.new_zeros(self.size, *own.shape)
+        table[self.rank] = own
+        return self.sum(table)
+
     def max(self, number: int) -> int:
-        return max(int(text) for text in self.gather(str(number).encode()))
+        return number if self.size == 1 else int(self.rows(torch.tensor(number)).max())
 
     def wait(self) -> None:
         """Until every rank is here."""
-        self.gather(b".")
+        self.max(0)
 
     def share(self, rows: int) -> slice:
         """This rank's rows of a global batch; it may have none."""

@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,17 +11,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
+from modelzoo.device.blocks import blocks_of
 from modelzoo.device.distributed import Distributed, RankUpdater, StepModule
 from modelzoo.device.host import Inputs, Step
 from modelzoo.device.shards import gathered, local_shard, sharded_like
 from modelzoo.device.store import DiskStore
-from modelzoo.device.torch_internals import gradient_hooks
+from modelzoo.device.torch_internals import NormBase, gradient_hooks
 from modelzoo.device.updater import Updater
 from modelzoo.device.weights import Weights
 from modelzoo.errors import InputError, RunError
+
+# To reduce only after the last micro-batch, a rank holds the whole gradient. It may take this much of the memory.
+WHOLE_GRADIENTS_SHARE = 0.1
 
 
 class ShardedWeights(Weights):
@@ -85,13 +88,29 @@ class Sharded(Distributed):
             for name, weight in self._wrapped.model.named_parameters():
                 if not weight.dim():
                     raise InputError(f"FSDP cannot shard {name}, which has no axis. Give it the shape [1], or use ddp.")
-            uses = Counter(weight for _, weight in self._wrapped.named_parameters(remove_duplicate=False))
-            for block in (*_blocks(self._wrapped.model, uses), self._wrapped):
+            self._keep_outline(self._wrapped.model)
+            for block in (*blocks_of(self._wrapped.model), self._wrapped):
                 whole = [weight.data for weight in block.parameters() if not isinstance(weight, DTensor)]
-                fully_shard(block, mesh=mesh, reshard_after_forward=True)
+                fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=self._precision_of(block))
                 store.release(*whole)
         shutil.rmtree(folder, ignore_errors=True)
+        gradient_bytes = sum(weight.nbytes for weight in self._wrapped.parameters() if weight.requires_grad)
+        self._reduces_once = gradient_bytes <= WHOLE_GRADIENTS_SHARE * self.total_memory()
         return self.adopt(self._wrapped.model)
+
+    @property
+    def weight_shards(self) -> int:
+        return self.ranks.size
+
+    def _precision_of(self, block: nn.Module) -> MixedPrecisionPolicy:
+        """Weights are gathered in 16 bits, and gradients summed in float32. BatchNorm's must match its statistics."""
+        if not self.mixed_dtype or any(isinstance(module, NormBase) for module in block.modules()):
+            return MixedPrecisionPolicy()
+        return MixedPrecisionPolicy(getattr(torch, self.mixed_dtype), torch.float32, cast_forward_inputs=False)
+
+    def train(self, step: Step, inputs: Inputs, loss_scale: Tensor | None = None, last: bool = True) -> Tensor:
+        self._wrapped.set_requires_gradient_sync(last or not self._reduces_once)  # type: ignore[operator]
+        return super().train(step, inputs, loss_scale, last)
 
     def _forward(self, step: Step, inputs: Inputs) -> Any:
         return self._wrapped(step, inputs)
@@ -124,15 +143,3 @@ class Sharded(Distributed):
     def _storages(self) -> dict[str, tuple[int, torch.UntypedStorage]]:
         """Assigning to a `DTensor`'s `.data` leaves its shard as it was, and shows only in its own storage."""
         return {name: (id(weight), weight.untyped_storage()) for name, weight in self.model.named_parameters()}
-
-
-def _blocks(module: nn.Module, uses: Counter[nn.Parameter]) -> Iterator[nn.Module]:
-    """The members of the model's outermost lists, but for those that share a weight with anything outside them."""
-    is_list = isinstance(module, nn.ModuleList | nn.Sequential)
-    for child in module.children():
-        own = Counter(weight for _, weight in child.named_parameters(remove_duplicate=False))
-        is_member = is_list and not isinstance(child, nn.ModuleList | nn.ModuleDict)
-        if is_member and own and all(uses[weight] == times for weight, times in own.items()):
-            yield child
-        else:
-            yield from _blocks(child, uses)

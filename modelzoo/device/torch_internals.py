@@ -344,3 +344,15 @@ def static_transformer_layers() -> Iterator[None]:
         _replaced(nn.modules.transformer, "_detect_is_causal_mask", causal_if_stated),
     ):
         yield
+
+
+def allowing_recompiles(limit: int) -> Any:
+    """torch counts the graphs of each function, and all blocks of a class share one `forward`."""
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(recompile_limit=max(limit, torch._dynamo.config.recompile_limit))
+
+
+def write_count(tensor: Tensor) -> int:
+    """It rises with each change in place. A tensor made in inference mode keeps no count."""
+    return -1 if tensor.is_inference() else tensor._version

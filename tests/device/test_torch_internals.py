@@ -256,3 +256,19 @@ def test_static_transformer_layers():
         assert not torch.backends.mha.get_fastpath_enabled()
         encoder(x, mask)
     assert not any(map(internals.is_item_op, spy.ops)) and torch.backends.mha.get_fastpath_enabled()
+
+
+def test_write_count():
+    tensor = torch.zeros(2)
+    before = internals.write_count(tensor)
+    tensor[0] = 1
+    assert internals.write_count(tensor) > before
+
+
+def test_allowing_recompiles():
+    graphs = []
+    add = torch.compile(lambda x, n: x + n, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)
+    with internals.allowing_recompiles(12):
+        for n in range(12):
+            add(torch.zeros(1), n)
+    assert len(graphs) == 12

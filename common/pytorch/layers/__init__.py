@@ -1,7 +1,7 @@
 """Drop-in replacements for torch's transformer layers, and the other parts that the reference models are built from."""
 
 from modelzoo.common.pytorch.layers.activations import get_activation
-from modelzoo.common.pytorch.layers.attention import MultiheadAttention
+from modelzoo.common.pytorch.layers.attention import MultiheadAttention, padding_mask
 from modelzoo.common.pytorch.layers.blocks import TransformerDecoderLayer, TransformerEncoderLayer
 from modelzoo.common.pytorch.layers.cache import KVCache
 from modelzoo.common.pytorch.layers.decoder_parts import MLP, Attention
@@ -55,4 +55,5 @@ __all__ = [
     "create_norm",
     "get_activation",
     "linear_cross_entropy",
+    "padding_mask",
 ]

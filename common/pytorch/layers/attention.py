@@ -14,6 +14,7 @@ from modelzoo.common.pytorch.layers.feed_forward import Linear
 from modelzoo.common.pytorch.layers.initializers import Initializer, initialize
 from modelzoo.common.pytorch.layers.positions import RotaryPositionEmbeddingHelper
 from modelzoo.device import kernels
+from modelzoo.device.host import readable_copy
 from modelzoo.device.kernels.attention import causal_mask
 from modelzoo.errors import ArgumentError
 
@@ -222,6 +223,15 @@ class MultiheadAttention(nn.Module):
         if self.add_zero_attn:
             k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
         return k, v, None if mask is None else F.pad(mask, (0, k.shape[2] - before))
+
+
+def padding_mask(attention_mask: Tensor) -> Tensor | None:
+    """A `key_padding_mask` from a batch's mask, whose 1 is a real token.
+
+    It is None if the batch is known to have no padding, since any mask keeps a GPU from its flash kernel.
+    """
+    known = readable_copy(attention_mask)
+    return None if known is not None and known.all() else attention_mask == 0
 
 
 def _additive(name: str, mask: Tensor, like: Tensor) -> Tensor:

@@ -157,7 +157,8 @@ class Rotary(nn.Module):
 
     def forward(self, positions: Tensor) -> Rotation:
         """`positions` is [length] or [batch, length]."""
-        frequencies = torch.tensor(self.frequencies, dtype=torch.float32, device=positions.device)
+        # Made directly on a GPU, it would have the host wait for the copy.
+        frequencies = torch.tensor(self.frequencies, dtype=torch.float32).to(positions.device, non_blocking=True)
         if isinstance(self.scaling, LongRopeScaling):
             is_long = positions.amax() >= self.scaling.original_max_position_embeddings
             frequencies = torch.where(is_long, frequencies[1], frequencies[0])

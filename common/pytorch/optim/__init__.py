@@ -3,6 +3,7 @@
 from torch.optim import ASGD, SGD, Adadelta, Adafactor, Adagrad, Adam, Adamax, NAdam, RAdam, RMSprop, Rprop
 
 from modelzoo.common.pytorch.optim import lr_scheduler
+from modelzoo.common.pytorch.optim.muon import MuonAdamW
 from modelzoo.common.pytorch.optim.optimizers import SGDM, AdamW, Lamb, Lion, T5Adafactor
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Adamax",
     "Lamb",
     "Lion",
+    "MuonAdamW",
     "NAdam",
     "RAdam",
     "RMSprop",

@@ -19,6 +19,7 @@ from modelzoo.errors import ArgumentError, suggest
 
 OPTIMIZERS: dict[str, Any] = {name: getattr(optim, name) for name in optim.__all__ if name != "lr_scheduler"}
 OPTIMIZERS["Adafactor"] = optim.T5Adafactor
+OPTIMIZERS["Muon"] = OPTIMIZERS.pop("MuonAdamW")
 FILE_DEFAULTS: dict[str, dict[str, Any]] = {name: {"eps": 1e-6} for name in ("Adagrad", "Adam", "Adamax", "RAdam")}
 FILE_DEFAULTS["AdamW"] = {"eps": 1e-6, "weight_decay": 0.0}
 _CHOSEN_HERE = ("self", "params", "lr", "foreach", "fused", "capturable", "differentiable", "args", "kwargs")
@@ -39,7 +40,7 @@ class OptimizerConfig(Section):
     """The section also holds the optimizer's own arguments, such as `momentum` or `betas`."""
 
     optimizer_type: str
-    """SGD, SGDM, RMSprop, Adadelta, Adagrad, Adam, AdamW, Adamax, NAdam, RAdam, ASGD, Rprop, Lamb, Lion or Adafactor."""
+    """SGD, SGDM, RMSprop, Adadelta, Adagrad, Adam, AdamW, Adamax, NAdam, RAdam, ASGD, Rprop, Lamb, Lion, Muon or Adafactor."""
     learning_rate: Any = 0.1
     """A number, a schedule, or a list of schedules that run in turn."""
     adjust_learning_rate: dict[str, Rate] = {}
@@ -55,7 +56,7 @@ class OptimizerConfig(Section):
     max_gradient_value: Rate | None = None
     """Clip each element of the gradient; 0 is off."""
     loss_scaling_factor: Above0 | Literal["dynamic"] = 1.0
-    """A fixed loss scale, or `dynamic`."""
+    """A fixed loss scale, or `dynamic`. On a GPU in float16, 1 means `dynamic`."""
     initial_loss_scale: Above0 | None = None
     """By default 2^15, and 2^31 for cbfloat16."""
     steps_per_increase: Positive = 2000

@@ -10,10 +10,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from modelzoo.common.pytorch.heads import VocabularyHead
 from modelzoo.common.pytorch.lora import is_adapter_weight
 from modelzoo.common.pytorch.optim.from_params import OPTIMIZERS, Recipe
 from modelzoo.common.pytorch.optim.lr_scheduler import LRScheduler, ScalePerParamLR
 from modelzoo.console import log
+from modelzoo.device.blocks import blocks_of
 from modelzoo.device.optimizing import make_optimizer
 from modelzoo.device.torch_internals import NormBase
 from modelzoo.errors import InputError
@@ -37,12 +39,28 @@ def undecayed_weights(model: nn.Module) -> set[nn.Parameter]:
     return biases | {weight for norm in norms for weight in norm.parameters()}
 
 
+def table_weights(model: nn.Module) -> set[nn.Parameter]:
+    """Embeddings and output layers, whose rows are tokens or classes, so that Muon leaves them to AdamW.
+
+    An output layer is a `VocabularyHead`, or the last module with weights if that is linear and in no block.
+    """
+    tables: list[nn.Module] = [
+        module for module in model.modules() if isinstance(module, nn.Embedding | VocabularyHead)
+    ]
+    last = [module for module in model.modules() if list(module.parameters(recurse=False))][-1]
+    blocks = (block for block in blocks_of(model) if block is not last)
+    if isinstance(last, nn.Linear) and not any(last in block.modules() for block in blocks):
+        tables.append(last)
+    return {weight for table in tables for weight in table.parameters(recurse=False)}
+
+
 def parameter_groups(model: nn.Module, recipe: Recipe, rate_groups: RateGroups) -> list[Group]:
     """The trainable parameters, grouped by weight decay, factor on the rate, and tags."""
     weights = dict(model.named_parameters())
     if not any(weight.requires_grad for weight in weights.values()):
         raise InputError("The model has no trainable parameters. Hold layers in attributes or an nn.ModuleList.")
     without_decay = undecayed_weights(model)
+    tables = table_weights(model) if recipe.name == "Muon" else set()
 
     def members(key: str, globs: str | list[str]) -> set[str]:
         patterns = [globs] if isinstance(globs, str) else globs
@@ -61,7 +79,7 @@ def parameter_groups(model: nn.Module, recipe: Recipe, rate_groups: RateGroups) 
             if not any(weights[name].requires_grad for name in members("params", globs)):
                 log.warning("The optimizer's group %s has only frozen weights. An adapter's is %s.", label, adapters[0])
 
-    groups: dict[tuple[bool, float, tuple[str, ...]], Group] = {}
+    groups: dict[tuple[bool, float, tuple[str, ...], bool], Group] = {}
     for name, weight in weights.items():
         if not weight.requires_grad:
             continue
@@ -70,7 +88,9 @@ def parameter_groups(model: nn.Module, recipe: Recipe, rate_groups: RateGroups) 
         settings = {"params": [], "adjust_learning_rate": factors[name], "tags": tags}
         if undecayed and "weight_decay" in recipe.arguments:
             settings["weight_decay"] = 0.0
-        groups.setdefault((undecayed, factors[name], tags), settings)["params"].append(weight)
+        if weight in tables:
+            settings["is_table"] = True
+        groups.setdefault((undecayed, factors[name], tags, weight in tables), settings)["params"].append(weight)
     return [groups[key] for key in sorted(groups, key=lambda key: key[0])]
 
 

@@ -38,15 +38,15 @@ def _step_each(optimizer: Any, closure: Callable[[], Any] | None) -> Any:
     return loss
 
 
-def _moment(state: State, name: str, like: Tensor) -> Tensor:
+def moment(state: State, name: str, like: Tensor) -> Tensor:
     if name not in state:
         state[name] = torch.zeros_like(like)
     return state[name]
 
 
-def _adam_moments(grad: Tensor, state: State, betas: tuple[float, float]) -> tuple[Tensor, Tensor]:
-    mean = _moment(state, "exp_avg", grad).lerp_(grad, 1 - betas[0])
-    return mean, _moment(state, "exp_avg_sq", grad).mul_(betas[1]).addcmul_(grad, grad, value=1 - betas[1])
+def adam_moments(grad: Tensor, state: State, betas: tuple[float, float]) -> tuple[Tensor, Tensor]:
+    mean = moment(state, "exp_avg", grad).lerp_(grad, 1 - betas[0])
+    return mean, moment(state, "exp_avg_sq", grad).mul_(betas[1]).addcmul_(grad, grad, value=1 - betas[1])
 
 
 class AdamW(torch.optim.AdamW):
@@ -77,14 +77,16 @@ class AdamW(torch.optim.AdamW):
             return undecorated(torch.optim.AdamW.step)(self, closure)
 
     def _update(self, weight: Tensor, grad: Tensor, state: State, group: State) -> None:
-        mean, square = _adam_moments(-grad if group["maximize"] else grad, state, group["betas"])
+        mean, square = adam_moments(-grad if group["maximize"] else grad, state, group["betas"])
         if group["amsgrad"]:
-            square = _moment(state, "max_exp_avg_sq", grad).clamp_(min=square)
+            square = moment(state, "max_exp_avg_sq", grad).clamp_(min=square)
         weight.mul_(1 - group["lr"] * group["weight_decay"])
         weight.addcdiv_(mean, square.sqrt().add_(group["eps"]), value=-group["lr"])
 
 
-class _PerWeight(Optimizer):
+class PerWeight(Optimizer):
+    """Checks the usual arguments, and calls a subclass's `_update` for each weight that has a gradient."""
+
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         for name, value in defaults.items():
             numbers = value if isinstance(value, tuple | list) else [value]
@@ -100,7 +102,7 @@ class _PerWeight(Optimizer):
         return _step_each(self, closure)
 
 
-class Lamb(_PerWeight):
+class Lamb(PerWeight):
     """Adam without bias correction, with each tensor's step scaled to its norm (You et al., 2019)."""
 
     MAX_NORM = 10.0
@@ -117,7 +119,7 @@ class Lamb(_PerWeight):
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, adam=adam)
 
     def _update(self, weight: Tensor, grad: Tensor, state: State, group: State) -> None:
-        mean, square = _adam_moments(grad, state, group["betas"])
+        mean, square = adam_moments(grad, state, group["betas"])
         update = (mean / square.sqrt().add_(group["eps"])).add_(weight, alpha=group["weight_decay"])
         if not group["adam"]:
             size, length = weight.norm().clamp(max=self.MAX_NORM), update.norm()
@@ -125,7 +127,7 @@ class Lamb(_PerWeight):
         weight.sub_(update, alpha=group["lr"])
 
 
-class Lion(_PerWeight):
+class Lion(PerWeight):
     """Steps by the sign of an interpolated momentum (Chen et al., 2023)."""
 
     def __init__(
@@ -134,7 +136,7 @@ class Lion(_PerWeight):
         super().__init__(params, lr=lr, betas=betas, weight_decay=weight_decay)
 
     def _update(self, weight: Tensor, grad: Tensor, state: State, group: State) -> None:
-        mean = _moment(state, "exp_avg", grad)
+        mean = moment(state, "exp_avg", grad)
         weight.mul_(1 - group["lr"] * group["weight_decay"])
         weight.sub_(mean.lerp(grad, 1 - group["betas"][0]).sign_(), alpha=group["lr"])
         mean.lerp_(grad, 1 - group["betas"][1])
@@ -144,7 +146,7 @@ def _rms(x: Tensor) -> Tensor:
     return x.norm() / math.sqrt(x.numel())
 
 
-class T5Adafactor(_PerWeight):
+class T5Adafactor(PerWeight):
     """Adafactor as T5 was trained with it (Shazeer and Stern, 2018). torch's class is another variant."""
 
     def __init__(
@@ -183,11 +185,11 @@ class T5Adafactor(_PerWeight):
         square = grad.square().add_(group["eps"][0])
         if grad.dim() > 1:
             rows, columns = square.mean(-1, keepdim=True), square.mean(-2, keepdim=True)
-            rows = _moment(state, "exp_avg_sq_row", rows).lerp_(rows, fresh)
-            columns = _moment(state, "exp_avg_sq_col", columns).lerp_(columns, fresh)
+            rows = moment(state, "exp_avg_sq_row", rows).lerp_(rows, fresh)
+            columns = moment(state, "exp_avg_sq_col", columns).lerp_(columns, fresh)
             update = grad * (rows / rows.mean(-2, keepdim=True)).rsqrt() * columns.rsqrt()
         else:
-            update = grad * _moment(state, "exp_avg_sq", grad).lerp_(square, fresh).rsqrt()
+            update = grad * moment(state, "exp_avg_sq", grad).lerp_(square, fresh).rsqrt()
         update /= (_rms(update) / group["clip_threshold"]).clamp(min=1)
 
         rate = group["lr"]
@@ -197,5 +199,5 @@ class T5Adafactor(_PerWeight):
             rate = rate * _rms(weight).clamp(min=group["eps"][1])
         update *= rate
         if group["beta1"] is not None:
-            update = _moment(state, "exp_avg", grad).lerp_(update, 1 - group["beta1"])
+            update = moment(state, "exp_avg", grad).lerp_(update, 1 - group["beta1"])
         weight.mul_(1 - rate * group["weight_decay"]).sub_(update)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from modelzoo.device.kernels.choice import kernels_for
 from modelzoo.device.kernels.dropout import Masks, draw_seed, dropout
 from modelzoo.device.kernels.registry import is_rounding, kernel, rounded
 from modelzoo.device.torch_internals import cpu_flash_attention, cpu_flash_attention_backward
@@ -23,10 +24,11 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout_p: float, causal: bool, scale: float
 ) -> Tensor:
     """A query with every key masked gives zeros. `causal` lets query i see keys 0 to i, and excludes `mask`."""
-    if q.is_cpu and torch.is_grad_enabled() and (dropout_p > 0 or (mask is not None and mask.requires_grad)):
-        return FusedAttention.apply(q, k, v, mask, dropout_p, causal, scale)
-    if q.is_cpu and dropout_p > 0:
-        return attention_forward(q, k, v, mask, dropout_p, causal, scale, False)[0]
+    if kernels_for(q).attention:
+        if torch.is_grad_enabled() and (dropout_p > 0 or (mask is not None and mask.requires_grad)):
+            return FusedAttention.apply(q, k, v, mask, dropout_p, causal, scale)
+        if dropout_p > 0:
+            return attention_forward(q, k, v, mask, dropout_p, causal, scale, False)[0]
     return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, causal, scale=scale)
 
 

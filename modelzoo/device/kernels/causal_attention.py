@@ -22,9 +22,11 @@ from modelzoo.device.kernels.attention import (
     heads_inside,
     plain_attention,
 )
+from modelzoo.device.kernels.choice import kernels_for
 from modelzoo.device.kernels.registry import kernel
 
 TILE = 256  # queries
+MASKED_TILE = 2048  # queries, where torch's kernel gets a mask
 
 
 def causal_attention(
@@ -44,13 +46,41 @@ def causal_attention(
     """
     if window is not None and window >= k.shape[2]:
         window = None
-    if spans is None and window is None:
-        if q.shape[2] == 1:  # one step of decoding, which sees every key
-            out = F.scaled_dot_product_attention(_grouped(q, k), k, v, dropout_p=dropout_p, scale=scale)
-            return out.reshape(q.shape)
-        if q.shape[2] == k.shape[2] and _gpu_flash_fits(q, k):
-            return F.scaled_dot_product_attention(q, k, v, None, dropout_p, True, scale=scale, enable_gqa=True)
-    return CausalAttention.apply(q, k, v, spans, window, sinks, dropout_p, scale)
+    if spans is None and window is None and q.shape[2] == 1:  # one step of decoding, which sees every key
+        return F.scaled_dot_product_attention(_grouped(q, k), k, v, dropout_p=dropout_p, scale=scale).reshape(q.shape)
+    kernel = CausalAttention.apply if kernels_for(q).key_tiles else _by_torch
+    return kernel(q, k, v, spans, window, sinks, dropout_p, scale)
+
+
+def _by_torch(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Tensor | None,
+    window: int | None,
+    sinks: int,
+    dropout_p: float,
+    scale: float,
+) -> Tensor:
+    """With SDPA alone, on shapes that no tensor's value decides."""
+    past = k.shape[2] - q.shape[2]
+    is_plainly_causal = spans is None and window is None and not past
+    # Only flash takes grouped keys, and it takes neither float32 nor a mask. Without it torch would store the scores.
+    if k.shape[1] != q.shape[1] and not (is_plainly_causal and q.element_size() == 2):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    if is_plainly_causal:
+        is_grouped = k.shape[1] != q.shape[1]
+        return F.scaled_dot_product_attention(q, k, v, None, dropout_p, True, scale=scale, enable_gqa=is_grouped)
+
+    last_queries, positions = _last_queries(k, spans, window, sinks), torch.arange(k.shape[2], device=k.device)
+    tiles = []
+    for start in range(past, k.shape[2], MASKED_TILE):
+        end = start + MASKED_TILE
+        keys = slice(max(0, start - window) if window and not sinks else 0, end)
+        mask = _mask(positions[start:end], positions[keys], last_queries[:, keys], q)
+        inputs = q[:, :, start - past : end - past], k[:, :, keys], v[:, :, keys]
+        tiles.append(F.scaled_dot_product_attention(*inputs, mask, dropout_p, scale=scale))
+    return tiles[0] if len(tiles) == 1 else torch.cat(tiles, 2)
 
 
 def plain_causal_attention(
@@ -68,11 +98,6 @@ def plain_causal_attention(
     mask = _mask(keys[-q.shape[2] :], keys, _last_queries(k, spans, window, sinks), q)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     return plain_attention(q, k, v, mask, dropout_p, False, scale)[0]
-
-
-def _gpu_flash_fits(q: Tensor, k: Tensor) -> bool:
-    """In float32, torch would repeat grouped keys and store all the scores."""
-    return q.is_cuda and (q.shape[1] == k.shape[1] or q.element_size() == 2)
 
 
 def _grouped(x: Tensor, k: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """A vocabulary projection and its cross-entropy in one kernel.
 
-The logits exist only as cache-sized tiles for one block of rows. The gradients are made in the forward pass, while
+On a CPU the logits exist only as cache-sized tiles for one block of rows. The gradients are made in the forward pass, while
 the tiles are there, so nothing is stored or computed twice. A frozen weight gets none, which saves a third of the work.
 """
 
@@ -9,7 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from modelzoo.device.kernels.choice import kernels_for
+from modelzoo.device.kernels.chunked_loss import chunked_step, product_dtype, rows_at_once
 from modelzoo.device.kernels.registry import Rounder, kernel
 
 ROWS, COLUMNS = 512, 2048
@@ -30,16 +33,44 @@ def linear_cross_entropy(
 
     `hidden` is [..., width]; `labels` and `shares` are [...]. Where the share is 0 the label may be anything.
     """
-    if not hidden.is_cpu or torch.is_autocast_enabled("cpu") or not torch.is_grad_enabled():
+    choice = kernels_for(hidden)
+    if choice.loss == "whole" or not torch.is_grad_enabled():
         return plain_linear_cross_entropy(hidden, weight, bias, labels, shares, smoothing, low_rank)
+    in_tiles = choice.loss == "tiles" and not torch.is_autocast_enabled(hidden.device.type)
+    if not in_tiles and product_dtype(hidden) == torch.float16:
+        return _recomputing(hidden, weight, bias, labels, shares, smoothing, low_rank)
     appended = None
     if low_rank is not None:  # a sum of two products is one product of wider operands
         inputs, appended = low_rank
         hidden = torch.cat([hidden, inputs], -1)
-    shares = shares.flatten().to(hidden.dtype)
+    shares = shares.flatten().to(hidden.dtype if in_tiles else at_least_float32(hidden))
+    step = linear_cross_entropy_step if in_tiles else chunked_step
     return _LinearCrossEntropy.apply(
-        hidden.flatten(0, -2), weight, bias, labels.flatten().long(), shares, smoothing, appended
+        hidden.flatten(0, -2), weight, bias, labels.flatten().long(), shares, smoothing, appended, step
     )
+
+
+def at_least_float32(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _recomputing(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    shares: Tensor,
+    smoothing: float,
+    low_rank: LowRank | None,
+) -> Tensor:
+    """Gradients in float16 need the loss scale, which only the backward pass has. So it makes each chunk's logits again."""
+    hidden, labels, shares = hidden.flatten(0, -2), labels.flatten(), shares.flatten()
+    size, losses = rows_at_once(hidden, len(weight)), []
+    for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
+        update = low_rank and (low_rank[0].flatten(0, -2)[rows], low_rank[1])
+        inputs = hidden[rows], weight, bias, labels[rows], shares[rows], smoothing, update
+        losses.append(checkpoint(plain_linear_cross_entropy, *inputs, use_reentrant=False, preserve_rng_state=False))
+    return torch.stack(losses).sum()
 
 
 def plain_linear_cross_entropy(
@@ -54,7 +85,7 @@ def plain_linear_cross_entropy(
     logits = F.linear(hidden, weight, bias)
     if low_rank is not None:
         logits = logits + F.linear(*low_rank)
-    logits = logits.flatten(0, -2)
+    logits = logits.flatten(0, -2).to(at_least_float32(logits))
     labels = labels.long().masked_fill(shares == 0, 0).flatten()
     return (F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing) * shares.flatten()).sum()
 
@@ -192,7 +223,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, *others: Any) -> Tensor:
         frozen = 0 if ctx.needs_input_grad[1] else weight.shape[1]
         ctx.trained_columns = weight.shape[1] - frozen
-        loss, *gradients = linear_cross_entropy_step(hidden, weight, *others, frozen)
+        *arguments, step = others
+        loss, *gradients = step(hidden, weight, *arguments, frozen)
         ctx.save_for_backward(*gradients)
         return loss
 
@@ -203,6 +235,6 @@ class _LinearCrossEntropy(torch.autograd.Function):
         dappended = None
         if dweight.shape[1] > ctx.trained_columns:
             dweight, dappended = dweight[:, : ctx.trained_columns], dweight[:, ctx.trained_columns :]
-        gradients = (dhidden, dweight, dbias, None, None, None, dappended)
+        gradients = (dhidden, dweight, dbias, None, None, None, dappended, None)
         wanted = zip(gradients, ctx.needs_input_grad, strict=True)
         return tuple(saved * grad if needed and saved is not None else None for saved, needed in wanted)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from modelzoo.device.kernels.choice import kernels_for
 from modelzoo.device.kernels.registry import kernel
 
 LEVELS = 1 << 16  # the probability is rounded to a multiple of 1/LEVELS
@@ -17,7 +18,7 @@ def dropout(x: Tensor, p: float, training: bool = True) -> Tensor:
     """`F.dropout`, with other random numbers on a CPU."""
     if not training or p == 0:
         return x
-    return _Dropout.apply(x, p) if x.is_cpu else F.dropout(x, p)
+    return _Dropout.apply(x, p) if kernels_for(x).dropout else F.dropout(x, p)
 
 
 def draw_seed() -> Tensor:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from modelzoo.device.kernels.choice import kernels_for
 from modelzoo.device.kernels.registry import kernel
 
 LINEAR = 2 * math.sqrt(2 / math.pi)  # 2u = LINEAR * x + CUBIC * x^3
@@ -16,7 +17,7 @@ AT_ONCE = 1 << 17  # elements that stay in cache between passes; below this torc
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
-    if x.is_cpu and x.dtype == torch.float32 and x.numel() >= AT_ONCE:
+    if kernels_for(x).gelu and x.dtype == torch.float32 and x.numel() >= AT_ONCE:
         return _Gelu.apply(x)
     return F.gelu(x, approximate="tanh")
 

@@ -32,7 +32,17 @@ class Target:
         return self.system.cores * self.system.core_flops(bool(self.mixed_dtype))
 
 
-_SLOTS = {"Adagrad": 1, "Adafactor": 0, "T5Adafactor": 0, "ASGD": 1, "Lion": 1, "RMSprop": 1, "SGD": 0, "SGDM": 0}
+_SLOTS = {
+    "Adagrad": 1,
+    "Adafactor": 0,
+    "T5Adafactor": 0,
+    "ASGD": 1,
+    "Lion": 1,
+    "Muon": 0,
+    "RMSprop": 1,
+    "SGD": 0,
+    "SGDM": 0,
+}
 
 
 def optimizer_slots(name: str, arguments: Mapping[str, object]) -> int:

@@ -132,6 +132,7 @@ def _prepare_process(settings: JobSettings) -> None:
         keep_freed_memory()
     if settings.device.type == "cuda":
         torch.cuda.set_device(settings.device)
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False  # it has only 10 bits
     limit_memory(settings.memory_bytes)
 
 

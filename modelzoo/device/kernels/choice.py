@@ -1,0 +1,31 @@
+"""Which kernels each kind of device uses. Where an entry is false, the op is torch's own."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Kernels(NamedTuple):
+    """One row of the table."""
+
+    dropout: bool = False  # masks from 16-bit draws
+    gelu: bool = False  # the tanh form as a sigmoid
+    single_row: bool = False  # a linear layer's one row, shared among the threads
+    attention: bool = False  # for dropout and for masks with a gradient, which the CPU's flash kernel does not take
+    key_tiles: bool = False  # only the keys that a tile of queries sees. Finding them would make a GPU's host wait.
+    loss: Literal["tiles", "chunks", "whole"] = (
+        "whole"  # how much of the logits exists at once; autocast turns tiles into chunks
+    )
+
+
+BY_DEVICE = {
+    "cpu": Kernels(dropout=True, gelu=True, single_row=True, attention=True, key_tiles=True, loss="tiles"),
+    "cuda": Kernels(loss="chunks"),
+}
+# torch.compile fuses torch's own ops. It cannot see into ours, nor know that some of them draw random numbers.
+_PLAIN = Kernels()
+
+
+def kernels_for(tensor: Tensor) -> Kernels:
+    return _PLAIN if torch.compiler.is_compiling() else BY_DEVICE.get(tensor.device.type, _PLAIN)
