@@ -9,7 +9,7 @@ import cerebras.pytorch as cstorch
 import torch
 import torch.nn.functional as F
 
-TOLERANCE = 1e-4
+TOLERANCE = 1e-5
 
 
 def has_same_weights(source: str, export: str) -> bool:

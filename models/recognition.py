@@ -26,6 +26,7 @@ _SIGNS = {
     "llama": ("attention_(module|inner_dim|sliding_window_length)|rope_theta|pos_scaling_.*", ""),
     "gpt2": ("nonlinearity|use_bias_in_output|loss_scaling", "Gpt"),
 }
+_KEYS_OF_OTHER_MODELS = "patch_size|image_size|num_diffusion_steps|image_model|text_model|image_model_list"
 _GPT2_RELATIVES = ("bloom", "btlm", "jais", "santacoder", "starcoder")  # its network, with some keys of their own
 _HOW_TO_PORT = "To port it, copy the nearest model with `modelzoo new DIR --from NAME`, edit that, and add --model DIR."
 
@@ -104,6 +105,9 @@ def model_of_params(params: Params) -> str:
     processor = next(
         (str(one["data_processor"]) for one in loaders if isinstance(one, dict) and one.get("data_processor")), ""
     )
+    if foreign := [key for key in section if re.fullmatch(_KEYS_OF_OTHER_MODELS, str(key))]:
+        cause = f"{foreign[0]} belongs to a model that modelzoo lacks; it has {', '.join(MODELS)}. {_HOW_TO_PORT}"
+        raise ParamsError([problems.problem_at(("model", foreign[0]), cause)])
     for name, (keys, processors) in _SIGNS.items():
         if any(re.fullmatch(keys, str(key)) for key in section) or (processors and re.match(processors, processor)):
             name = _as_it_runs(name, section)

@@ -36,6 +36,7 @@ ALIASES = dict.fromkeys(_ESTIMATOR_MODULES, "modelzoo.estimator") | {
     "cerebras.modelzoo": "modelzoo",
     "cerebras.pytorch.metrics": "modelzoo.common.pytorch.metrics",
     "cerebras_pytorch.metrics": "modelzoo.common.pytorch.metrics",
+    "cerebras.pytorch.optim.optimizers": "modelzoo.common.pytorch.optim.optimizers",
     "cerebras.pytorch": _CSTORCH,
     "cerebras_pytorch": _CSTORCH,
 }
@@ -131,6 +132,8 @@ def run_script(script: str, arguments: Sequence[str]) -> None:
 def main(argv: Sequence[str]) -> None:
     options = vars(script_flags.parser().parse_args(argv or ["--help"]))
     script, arguments = options.pop("script"), options.pop("arguments")
+    if argv[-len(arguments) - 1] == "--" and argv[-len(arguments) - 2 :][0] == script:  # argparse drops it
+        arguments.insert(0, "--")
     flags = script_flags.ScriptFlags(**options)
     token = script_flags.requested.set(flags)
     try:

@@ -133,6 +133,7 @@ class GradScaler:
     def scale(self, loss: Tensor) -> Tensor:
         if traced := current_trace():  # the device starts its backward pass from the scale
             traced.scaler = self
+            traced.scaled_losses += 1
             return loss
         return loss * self.value
 
@@ -146,8 +147,8 @@ class GradScaler:
 
     def _mark_unscaling(self, traced: Any) -> None:
         if not traced.is_unscaled and self.has_effect:
-            if traced.scaler is not self:
-                message = "The gradients are divided by a scale that the loss was not multiplied by."
+            if traced.scaler is not self or traced.scaled_losses < traced.recording.backward_passes:
+                message = "The gradients are divided by a scale that a loss was not multiplied by."
                 traced.recording.report("loss-scale", message, "Call scaler.scale(loss).backward().")
             elif traced.recording.gradients_were_used():
                 message = "The gradients have been used, as for clipping, while they were still scaled."

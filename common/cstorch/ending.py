@@ -34,6 +34,12 @@ def end_script(error: BaseException | None) -> None:
             raise wafer.failure
         if not (wafer and wafer.has_steps):
             raise RunError("The script called no function that has @cstorch.trace, so there was nothing to check.")
+        if names := ", ".join(wafer.names_not_compiled()):
+            if error:
+                raise RunError(
+                    f"The check did not reach {names}. Have the script skip what stopped it, or call that step earlier."
+                )
+            log.warning("The script did not call %s, so that was not checked.", names)
     finally:
         close_backend()
         amp.asked, backends.csx = amp.Asked(), backends.Flags()

@@ -11,7 +11,7 @@ import inspect
 import itertools
 import linecache
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FrameType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -48,8 +48,12 @@ def variables_of(function: Callable[..., Any], arguments: dict[str, Any]) -> lis
         seen.add(callee)
         for variable in _read_by(callee, own_arguments):
             found.setdefault((variable.source.file, variable.name), variable)
-            if isinstance(value := variable.read(), FunctionType):
+            value = variable.read()
+            if isinstance(value, FunctionType):
                 pending.append((value, {}))
+            elif isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
+                own_name = value.__func__.__code__.co_varnames[:1]
+                pending.append((value.__func__, dict.fromkeys(own_name, value.__self__)))
     return list(found.values())
 
 
@@ -74,7 +78,7 @@ def _read_by(function: FunctionType, arguments: dict[str, Any]) -> Iterator[Vari
         variable = Variable(name, Source("", function.__code__.co_filename, instruction.positions.lineno or 0), read)
         yield variable
         for following, after in itertools.pairwise(instructions[place + 1 : place + 1 + MOST_PARTS]):
-            if following.opname == "LOAD_ATTR":
+            if following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                 yield (variable := _part_of(variable, following.argval, f".{following.argval}"))
             elif following.opname == "LOAD_CONST" and after.opname == "BINARY_SUBSCR":
                 yield (variable := _part_of(variable, following.argval, f"[{following.argval!r}]"))
@@ -95,6 +99,8 @@ def _part_of(whole: Variable, key: Any, spelling: str) -> Variable:
         holder = whole.read()
         if isinstance(holder, list) and isinstance(key, int):
             return holder[key] if -len(holder) <= key < len(holder) else None
+        if spelling.startswith(".") and isinstance(method := getattr(type(holder), key, None), FunctionType):
+            return MethodType(method, holder)
         holder = getattr(holder, "__dict__", None) if spelling.startswith(".") else holder
         return holder.get(key) if isinstance(holder, dict) else None
 
@@ -151,6 +157,7 @@ class FrozenValues:
         self._function, self._call = function, call
         self._arguments = plain_arguments(function, args, kwargs)
         self._model, self._attributes = model, python_values(model)
+        self._modes = _modes_of(model)
         arguments = inspect.signature(function).bind(*args, **kwargs).arguments
         variables = ((variable, variable.read()) for variable in variables_of(function, arguments))
         self._variables = [(variable, value) for variable, value in variables if _can_freeze(value)]
@@ -180,7 +187,17 @@ class FrozenValues:
             if (first := self._attributes.get((path, name), value)) != value and not isinstance(
                 self._model.get_submodule(path), CBMetric
             ):
-                yield _frozen_number(f"The model's {path}{'.' * bool(path)}{name}", first, self._call)
+                yield _frozen_number(f"The model's {path}.{name}" if path else f"The model's {name}", first, self._call)
+        if _modes_of(self._model) != self._modes:
+            message = (
+                "A module's mode or a weight's requires_grad has changed, and the device keeps those of the trace."
+            )
+            fix = "Make the change between two executors."
+            yield Finding.at(self._call, "frozen-value", message, fix, "warning")
+
+
+def _modes_of(model: nn.Module) -> list[bool]:
+    return [module.training for module in model.modules()] + [weight.requires_grad for weight in model.parameters()]
 
 
 def _can_freeze(value: Any) -> bool:

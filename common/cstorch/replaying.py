@@ -1,5 +1,8 @@
 """A traced function on CSX: its body runs once, to be captured, and each call replays that."""
 
+import inspect
+import linecache
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,7 +19,7 @@ from modelzoo.common.cstorch.optim.lr_scheduler import make_rates_live
 from modelzoo.common.cstorch.optim.optimizer import Optimizer
 from modelzoo.common.cstorch.results import OnDevice, callers_line, on_host
 from modelzoo.common.cstorch.session import Backend, Traced
-from modelzoo.common.cstorch.wafer import NothingLeftToCheck, Wafer
+from modelzoo.common.cstorch.wafer import CheckCutShort, NothingLeftToCheck, Wafer
 from modelzoo.device.emulator import contract
 from modelzoo.device.emulator.findings import Finding
 from modelzoo.device.emulator.tracing.whole_step import Recording, WholeStep, capture_whole_step
@@ -24,9 +27,43 @@ from modelzoo.device.replay import Replay
 from modelzoo.device.torch_internals import FakeTensor, tree_flatten, tree_map_only, tree_unflatten
 from modelzoo.errors import RunError
 
+MOST_CHECKED_CALLS = 1000
+
 
 def _is_input(leaf: object) -> bool:
     return isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter)
+
+
+def _inputs_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    return [leaf for leaf in tree_flatten((args, kwargs))[0] if _is_input(leaf)]
+
+
+def step_for(
+    function: Callable[..., Any], backend: Backend, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
+) -> Callable[[tuple[Any, ...], dict[str, Any]], Any]:
+    """For a function's first call in an executor. A check passes through later epochs, to reach the steps after them."""
+    wafer: Wafer = backend.wafer
+    if not backend.is_checked_by_flag:
+        return ReplayedStep(function, backend, args, kwargs, caller)
+    wafer.checked_calls += 1
+    if wafer.checked_calls > MOST_CHECKED_CALLS:
+        raise CheckCutShort(f"the script has started {MOST_CHECKED_CALLS:,} executors, and may never end")
+    key = function, backend.root.training, torch.is_grad_enabled()
+    if key not in wafer.checked:
+        wafer.checked[key] = ReplayedStep(function, backend, args, kwargs, caller)
+        return wafer.checked[key]
+    return lambda args, kwargs: _on_device(wafer.checked[key].placeholders()[0])
+
+
+def _may_clear_gradients(function: Callable[..., Any]) -> bool:
+    """`model.zero_grad()` and `weight.grad = None` leave no trace, so the step's file is searched for them."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    text = "".join(linecache.getlines(code.co_filename)) if code else ""
+    return not text or bool(re.search(r"zero_grad\(|\.grad\b", text))
+
+
+def _on_device(result: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor.as_subclass(OnDevice), result)
 
 
 class ReplayedStep:
@@ -42,13 +79,12 @@ class ReplayedStep:
     ) -> None:
         self.function, self.backend = function, backend
         self.wafer: Wafer = backend.wafer
-        if backend.is_checked_by_flag and self.wafer.has_compiled(function):
-            raise NothingLeftToCheck
         self.device = self.wafer.open()
         self._call_line = callers_line()
-        self._contract = contract.Contract(
-            form := self._form(args, kwargs), rows := contract.first_length(form), {rows}
-        )
+        form = self._form(args, kwargs)
+        rows = contract.first_length(form)
+        self._contract = contract.Contract(form, rows, {rows})
+        self._first_inputs = _inputs_among(args, kwargs)
         self._frozen = FrozenValues(function, args, kwargs, self.device.model, self._call_line)
         findings = list(self._frozen.foreseen(changed_by_loop(caller)))
 
@@ -57,7 +93,7 @@ class ReplayedStep:
         findings += self._check_update()
         findings += backend.executors[-1].findings()
         program = replace(self.step.program, findings=[*self.step.program.findings, *findings])
-        backend.executors[-1].has_fetched |= program.nesting is None or bool(self._placeholders()[1])
+        backend.executors[-1].has_fetched |= program.nesting is None or bool(self.placeholders()[1])
         self._settings = self._group_settings()
         self._is_first_call = True
         self.wafer.add_step(function, program, self.traced.optimizers)
@@ -112,7 +148,8 @@ class ReplayedStep:
             backend.traced = None
             for group, old in zip(groups, before, strict=True):
                 if isinstance(group["lr"], Tensor):
-                    traced.set_keys += ["lr"] * isinstance(group["lr"], FakeTensor)  # computed by the step itself
+                    if isinstance(group["lr"], FakeTensor):  # computed by the step itself
+                        traced.set_keys.append("lr")
                     group["lr"] = old["lr"]
                 traced.set_keys += [key for key in old if key != "params" and group[key] != old[key]]
 
@@ -122,6 +159,13 @@ class ReplayedStep:
             fix = (
                 "Call optimizer.step() in every step. To accumulate, raise the batch size: the device splits it itself."
             )
+            is_in_vain = self.backend.optimizers and not self.step.before_update.touches_gradients
+            yield Finding.at(self._call_line, "step-order", message, fix, "error" if is_in_vain else "warning")
+        if self.traced.optimizers and not self.traced.clears_gradients and not _may_clear_gradients(self.function):
+            message = (
+                "The step never clears the gradients. Here each step starts from zero, but a CPU or GPU adds them up."
+            )
+            fix = "Call optimizer.zero_grad() after optimizer.step()."
             yield Finding.at(self._call_line, "step-order", message, fix, "warning")
         if self.traced.set_keys:
             yield self._frozen_setting(self.traced.set_keys[0])
@@ -143,7 +187,7 @@ class ReplayedStep:
                 self.wafer.report(self._frozen_setting(key))
                 group[key] = traced_with[key]
 
-    def _placeholders(self) -> Any:
+    def placeholders(self) -> Any:
         """The step's result and its host calls, with zeros for values."""
         program = self.step.program
         values = (program.graph.values[value] for value in self.step.results)
@@ -153,8 +197,12 @@ class ReplayedStep:
         if not self._is_first_call:
             self._check_later_call(args, kwargs)
         self._is_first_call = False
-        result = self._replay(args, kwargs) if self.backend.is_e2e_execution else self._placeholders()[0]
-        return tree_map_only(Tensor, lambda tensor: tensor.as_subclass(OnDevice), result)
+        return _on_device(self._replay(args, kwargs) if self.backend.is_e2e_execution else self.placeholders()[0])
+
+    def end(self) -> None:
+        """A check makes only one call, so what the loop has set since then shows only now."""
+        if not self.backend.is_e2e_execution:
+            self._undo_settings_from_python()
 
     def _check_later_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         contract.enforce(self._form(args, kwargs), [self._contract])
@@ -167,12 +215,25 @@ class ReplayedStep:
         for finding in self._frozen.changed(args, kwargs):
             self.wafer.report(finding)
         self._undo_settings_from_python()
+        self._check_origin_of(_inputs_among(args, kwargs))
+
+    def _check_origin_of(self, inputs: list[Tensor]) -> None:
+        """On the hardware the batches come from the workers, and the loop's own tensors go in only once."""
+        fed = tree_flatten(self.backend.executors[-1].batch)[0]
+        for now, first in zip(inputs, self._first_inputs, strict=True):
+            if now is not first and not isinstance(now, OnDevice) and not any(now is leaf for leaf in fed):
+                message = (
+                    "The loop makes a new tensor for each call. The emulator uses it, but the hardware ignores the "
+                    "arguments after the first call, and repeats what was traced then."
+                )
+                fix = "Make it in the loader, or inside the traced function."
+                self.wafer.report(Finding.at(self._call_line, "frozen-value", message, fix, "warning"))
 
     def _replay(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         optimizers, scaler, trains = self.traced.optimizers, self.traced.scaler, self.step.program.training
         stepper = self.wafer.stepper_for(optimizers, scaler)
         replay = Replay(self.step, self.device)
-        inputs = [on_host(leaf) for leaf in tree_flatten((args, kwargs))[0] if _is_input(leaf)]
+        inputs = [on_host(leaf) for leaf in _inputs_among(args, kwargs)]
         replay.run_on_device(inputs, stepper.loss_scale.value)
         if trains:
             with _really_stepping(optimizers):

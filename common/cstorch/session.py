@@ -30,7 +30,9 @@ class Traced:
     recording: Recording
     optimizers: list[Optimizer] = field(default_factory=list)  # that step, in order
     scaler: Any = None  # that has scaled a loss
+    scaled_losses: int = 0
     is_unscaled: bool = False
+    clears_gradients: bool = False
     set_keys: list[str] = field(default_factory=list)  # the settings of optimizers that it has changed in Python
 
 
@@ -71,6 +73,7 @@ class Backend:
         self.sparsity: Any = None  # the `sparse.Group` that has been applied
         self.executors: list[Any] = []  # that are running, outermost first
         self.closures: list[Callable[[], object]] = []
+        self.traced_functions: list[Callable[..., Any]] = []  # as they were decorated
         self.traced: Traced | None = None
         self.wafer: Any = None  # made at the first traced call on CSX
         self.device = _ModelBuilding(self)

@@ -34,6 +34,7 @@ from modelzoo.device.emulator.compiler import report_text
 from modelzoo.device.emulator.compiler.compiling import compile
 from modelzoo.device.emulator.compiler.estimate import RunLength
 from modelzoo.device.emulator.findings import Finding, merged
+from modelzoo.device.emulator.ops import kind_of
 from modelzoo.device.emulator.program import Program
 from modelzoo.device.loss_scale import LossScale, LossScaling
 from modelzoo.device.optimizing import step_optimizer
@@ -41,7 +42,11 @@ from modelzoo.errors import RunError
 
 
 class NothingLeftToCheck(SystemExit):
-    """Ends a script that is only being checked, when it comes to a step for the second time."""
+    """Ends a script that is only being checked, at a step whose capture has failed."""
+
+
+class CheckCutShort(Exception):
+    """Ends a script that is only being checked, and might go on for ever."""
 
 
 class Wafer:
@@ -51,6 +56,8 @@ class Wafer:
         self.backend = backend
         self.failure: RunError | None = None  # of a check, which goes on to find the other steps' faults too
         self.is_capturing = False  # stays set if a step's own code raises
+        self.checked: dict[object, Any] = {}  # the steps that a check has captured
+        self.checked_calls = 0
         self._device: Emulator | None = None
         self._made_for: object = None
         self._stepper: Stepper | None = None
@@ -134,8 +141,10 @@ class Wafer:
     def has_steps(self) -> bool:
         return bool(self._reports or self._unpublished)
 
-    def has_compiled(self, function: Any) -> bool:
-        return _key(function) in self._reports
+    def names_not_compiled(self) -> list[str]:
+        """Of the traced functions that the script has defined, and not called."""
+        functions = self.backend.traced_functions
+        return list(dict.fromkeys(one.__name__ for one in functions if _key(one) not in self._reports))
 
     def add_step(self, function: Any, program: Program, optimizers: list[Optimizer]) -> None:
         """A run compiles it now. A check waits for the end of the step, since the rest of the loop may have faults too."""
@@ -167,7 +176,8 @@ class Wafer:
 
     def _publish_step(self, function: Any, program: Program, optimizers: list[Optimizer], length: RunLength) -> None:
         backend, key = self.backend, _key(function)
-        if key in self._reports and self._reports[key][0].graph == program.graph:
+        earlier = self._reports[key][0] if key in self._reports else None
+        if earlier and earlier.graph == program.graph and set(program.findings) <= set(earlier.findings):
             return
         self._said |= {(finding.code, finding.file, finding.line) for finding in program.findings}
         program = replace(
@@ -180,8 +190,13 @@ class Wafer:
         slots = max((optimizer_slots(type(one).__name__, one.defaults) for one in optimizers), default=0)
         target = replace(self.device.target, optimizer_slots=slots)
         name = getattr(function, "__name__", "step")
+        has_work = any(kind_of(node) != "view" for node in program.graph.nodes)  # without any, there is no rate
         report = compile(
-            [program], target, title=name, validate_only=backend.validate_only, cache=PlanCache(backend.compile_dir)
+            [program],
+            target,
+            title=name,
+            validate_only=backend.validate_only or not has_work,
+            cache=PlanCache(backend.compile_dir),
         )
         report = replace(report, length=length)
 

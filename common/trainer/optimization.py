@@ -7,6 +7,7 @@ from modelzoo.common.pytorch.optim.from_params import Recipe
 from modelzoo.common.pytorch.optim.groups import Group, RateGroups, build_optimizer, parameter_groups, start_momentum
 from modelzoo.console import log
 from modelzoo.device import ClipByValue, Device, LossScaling, Stepper, Update, UpdateTransform
+from modelzoo.device.optimizing import with_plain_rates
 from modelzoo.errors import RunError
 
 CALLBACKS_OWN = "a callback's "  # starts the stored name of an optimizer that is not the params'
@@ -32,6 +33,7 @@ class Optimization:
         self.device, self.model, self.recipe, self.rate_groups = device, device.model, recipe, rate_groups
         with device.weights.placing():
             self._from_params, self.schedules = build_optimizer(self.model, recipe, rate_groups)
+        self._from_params.register_state_dict_post_hook(with_plain_rates)
         self.stepper = _stepper(device, self._from_params, recipe, sparsity)
         self.taken_over: set[int] = set()  # the groups whose rate is a callback's, by index
         self._trainable = self._trainable_weights()

@@ -14,10 +14,10 @@ from modelzoo.models.loading import Opened
 from modelzoo.models.saving import new_folder
 
 
-def write_cerebras(opened: Opened, folder: Path, has_own_params: bool) -> None:
-    """`has_own_params` says that the params are the source's, so that its training state belongs to them."""
-    job = job_of(opened, has_own_params)
-    params = vendor_params(job)
+def write_cerebras(opened: Opened, folder: Path, params_file: str | None) -> None:
+    """With a `params_file`, the params are not the source's, so its training state does not belong to them."""
+    job = job_of(opened, has_own_params=not params_file)
+    params = vendor_params(job, params_file)
     checkpoint_name = f"checkpoint_{job.step}.mdl"
     with new_folder(folder) as partial:
         vendor_file.write(partial / checkpoint_name, vendor_checkpoint(job, params))

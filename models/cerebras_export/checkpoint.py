@@ -31,11 +31,17 @@ def vendor_checkpoint(job: Job, params: dict[str, Any]) -> dict[str, Any]:
     state["__metadata__"] = [{"version": RELEASE, "params": params}]
     if isinstance(job.source, Checkpoint):
         return state | _training_state(job, job.source)
-    if not job.has_own_params:
-        return state | _counts(job, job.step)
-    theirs = job.source.foreign.state
-    readable = (key for key in _THEIR_STATES if key in theirs and not _holds_objects(theirs[key]))
-    return state | {key: theirs[key] for key in readable}
+    theirs = {key: value for key, value in job.source.foreign.state.items() if key in _THEIR_STATES}
+    if job.has_own_params:
+        kept = {key: value for key, value in theirs.items() if not _holds_objects(value)}
+        reason = "it holds Python objects"
+    else:
+        kept, reason = (
+            _counts(job, job.step),
+            "it belongs to other params. To keep it, edit the exported params instead",
+        )
+    job.remarks.extend(f"The source's {key} state is left out, since {reason}." for key in theirs if key not in kept)
+    return state | kept
 
 
 def _holds_objects(node: Any) -> bool:

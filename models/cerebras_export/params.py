@@ -4,6 +4,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from modelzoo.common.checkpoints.masks import masks_of
+from modelzoo.common.params import load_params
 from modelzoo.common.params.lora import LORA_KEY
 from modelzoo.common.params.runconfig import RunConfig
 from modelzoo.common.params.view import plain
@@ -24,9 +25,14 @@ _PRECISION_KEYS = (
     *("loss_scaling_factor", "initial_loss_scale", "steps_per_increase", "min_loss_scale", "max_loss_scale"),
     *("max_gradient_norm", "max_gradient_value", "log_loss_scale"),
 )
+_EVALUATIONS = (
+    ("fit", "val_dataloader", "train_and_eval"),
+    ("validate", "val_dataloader", "eval"),
+    ("validate_all", "val_dataloaders", "eval_all"),
+)
 
 
-def vendor_params(job: Job) -> dict[str, Any]:
+def vendor_params(job: Job, params_file: str | None) -> dict[str, Any]:
     sections = {
         "model": _model(job),
         "optimizer": _precision(job),
@@ -41,7 +47,7 @@ def vendor_params(job: Job) -> dict[str, Any]:
     init |= vendor_optimizer(job)
     if callbacks := init.pop("callbacks", []) + _callbacks(job):
         init["callbacks"] = callbacks
-    return {"trainer": trainer | _phases(job)}
+    return {"trainer": trainer | _phases(job, params_file)}
 
 
 def _model(job: Job) -> dict[str, Any]:
@@ -164,17 +170,18 @@ def _sparsity(job: Job) -> Any:
     return given
 
 
-def _phases(job: Job) -> dict[str, Any]:
+def _phases(job: Job, params_file: str | None) -> dict[str, Any]:
     if "train_input" not in job.params:
         job.remarks.append("The source has no data sections. Add them, or export again with --params FILE.")
         return {}
     phases: dict[str, Any] = {"fit": {"train_dataloader": vendor_loader(job, "train_input", job.params["train_input"])}}
-    sections = job.params.get("eval_input", [])
-    loaders = [
-        vendor_loader(job, "eval_input", one) for one in (sections if isinstance(sections, list) else [sections])
-    ]
-    if loaders := list(filter(None, loaders)):
-        every = loaders if len(loaders) > 1 else loaders[0]
-        phases["fit"]["val_dataloader"] = every
-        phases |= {"validate": {"val_dataloader": plain(loaders[0])}, "validate_all": {"val_dataloaders": plain(every)}}
+    for phase, key, mode in _EVALUATIONS:
+        # A file may give each phase data of its own, such as a test set. A checkpoint holds only its run's.
+        in_file = load_params(params_file, flags={"mode": mode}) if params_file else job.params
+        sections = in_file.get("eval_input") or job.params.get("eval_input", [])
+        sections = sections if isinstance(sections, list) else [sections]
+        if loaders := [loader for one in sections if (loader := vendor_loader(job, "eval_input", one))]:
+            phases.setdefault(phase, {})[key] = plain(loaders if loaders[1:] and phase != "validate" else loaders[0])
+        if params_file and in_file["runconfig"].get("checkpoint_path"):
+            job.remarks.append("The file's checkpoint paths are left out. Give --checkpoint_path there.")
     return phases

@@ -55,7 +55,7 @@ def main(argv: Sequence[str]) -> None:
     if args.format == "peft":
         peft_export.write_peft(opened, assets, destination)
     elif args.format == "cerebras":
-        cerebras_export.write_cerebras(opened, destination, has_own_params=not args.params)
+        cerebras_export.write_cerebras(opened, destination, args.params)
     elif is_ours:
         saving.write_checkpoint(merging.merged(opened), assets, destination)
     else:

@@ -41,6 +41,14 @@ def step_optimizer(optimizer: Optimizer) -> None:
         optimizer.step()
 
 
+def with_plain_rates(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    """A hook for `state_dict`. We mark scheduled rates with subclasses of float, which `torch.load` would refuse."""
+    for group in state["param_groups"]:
+        if isinstance(group.get("lr"), float):
+            group["lr"] = float(group["lr"])
+    return state
+
+
 def check_steppable(optimizer: Optimizer) -> None:
     name = type(optimizer).__name__
     if not isinstance(optimizer, Optimizer):

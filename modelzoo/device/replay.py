@@ -66,12 +66,14 @@ class Replay:
             self._is_before_update = False
             self._run(self.step.before_update)
 
-    def finish(self, stepper: Stepper | None) -> tuple[Any, list[HostCall]]:
+    def finish(self, stepper: Stepper) -> tuple[Any, list[HostCall]]:
         """The step's result, and its calls of `on_host`."""
-        parts = [self.step.after_update, *[self.step.before_update] * self._is_before_update]
+        parts = [self.step.after_update]
+        if self._is_before_update:
+            parts.append(self.step.before_update)
         returns_weights = not set(self.step.results).isdisjoint(self.graph.parameters.values())
         needs_model = returns_weights or any(part.touches_model for part in parts)
-        with (stepper or self.device).host_access() if needs_model else nullcontext():
+        with stepper.host_access() if needs_model else nullcontext():
             self._run_before_update()
             self._run(self.step.after_update)
         return self.step.program.unpack([self._values[value] for value in self.step.results])

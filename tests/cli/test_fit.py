@@ -66,6 +66,7 @@ def test_a_vendor_file_validates_without_its_data(file):
     "model, message",
     [
         ({"name": "vision_transformer"}, "params.yaml:2: model.name: modelzoo has no model 'vision_transformer'"),
+        ({"patch_size": [16, 16], "nonlinearity": "gelu"}, "patch_size belongs to a model that modelzoo lacks"),
         ({"name": "esm2"}, "modelzoo new DIR --from NAME"),
         ({"name": "btlm"}, "--set model.name=gpt2"),
         ({"name": "lama"}, "Did you mean 'llama'"),

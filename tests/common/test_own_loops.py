@@ -198,7 +198,7 @@ STYLES = {
     """,
     "a scaler that overflows, with sparsity and a schedule that wait for it": """
         optimizer = cstorch.optim.SGD(net.parameters(), lr=0.1)
-        scaler = cstorch.amp.GradScaler("dynamic", init_scale=2.0**120, max_loss_scale=2.0**120, steps_per_increase=3)
+        scaler = cstorch.amp.GradScaler("dynamic", init_scale=2.0**12, steps_per_increase=3)
         schedule = cstorch.optim.lr_scheduler.ExponentialLR(optimizer, 0.01, 1, 0.5)
         sparsity = cstorch.sparse.configure({"algorithm": "rigl", "sparsity": 0.5, "update": {"freq": 2}})
         model.apply(sparsity)
@@ -206,7 +206,7 @@ STYLES = {
         @cstorch.trace
         def step(x, y):
             loss = F.cross_entropy(model(x), y)
-            scaler.scale(loss * (1 + 1e6 * (x[0, 0] > 0))).backward()
+            scaler.scale(loss * (1 + 1e38 * (x[0, 0] > 0))).backward()
             scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(net.parameters(), 0.5)
             scaler.step(optimizer)
@@ -218,6 +218,27 @@ STYLES = {
         loop(step, 12)
         skipped = int(scaler.state_dict()["num_skipped_steps"])
         assert 0 < skipped < 10 and int(sparsity.state_dict()[0]["step"]) == schedule.last_epoch == 12 - skipped
+    """,
+    "two optimizers, each followed by its schedule, of which one is the user's": """
+        class Harmonic(cstorch.optim.lr_scheduler.LRScheduler):
+            def __init__(self, optimizer):
+                super().__init__(optimizer, total_iters=10)
+            def _get_closed_form(self):
+                return 0.5 / (self.last_epoch + 1)
+        first, second = (cstorch.optim.SGD(layer.parameters(), 0.1) for layer in (net[0], net[3]))
+        pairs = [(first, Harmonic(first)), (second, cstorch.optim.lr_scheduler.LinearLR(second, 0.5, 0.0, 6))]
+        @cstorch.trace
+        def step(x, y):
+            loss = F.cross_entropy(model(x), y)
+            loss.backward()
+            for optimizer, schedule in pairs:
+                optimizer.step()
+                schedule.step()
+                optimizer.zero_grad()
+            return loss
+        loop(step)
+        torch.save(first.state_dict(), "state.pt")
+        assert abs(torch.load("state.pt")["param_groups"][0]["lr"] - 0.5 / 7) < 1e-6
     """,
     "a method as the step, and two optimizers of which one is the user's": """
         class Sign(cstorch.optim.Optimizer):
@@ -377,6 +398,7 @@ FAULTY = """
             loss = loss * 0
         loss.backward()
         optimizer.step()
+        optimizer.zero_grad()
         return loss
     @cstorch.trace
     def evaluate(x):
@@ -404,9 +426,15 @@ TRAINS = """
     scaler = cstorch.amp.GradScaler("dynamic")
     state = {{"scale": 1.0}}
     net.temperature = 1.0
+    class Box:
+        weight = None
+        def get(this):
+            return this.weight
+    box, other = Box(), cstorch.optim.SGD(net[1].parameters(), lr=0.0)
+    box.weight = 1.0
     @cstorch.trace
     def step(x, y, factor=1.0):
-        loss = F.cross_entropy(model(x) / net.temperature, y) * factor * state["scale"]
+        loss = F.cross_entropy(model(x) / net.temperature, y) * factor * state["scale"] * box.get()
         {update}
         return loss
     for number, (x, y) in enumerate(DataExecutor(DataLoader(batches), 6)):
@@ -421,6 +449,8 @@ UPDATE, CALL = "loss.backward(); optimizer.step(); optimizer.zero_grad()", "log(
         ("log(step(x, y, 1.0 + number))", "The argument factor changes"),
         (f"state['scale'] = 1.0 + number; {CALL}", r"state\['scale'\] changes"),
         (f"net.temperature = 1.0 + number; {CALL}", "temperature changes"),
+        (f"box.weight = 1.0 + number; {CALL}", "this.weight changes"),
+        (f"{CALL}; net.eval()", "mode or a weight's requires_grad has changed"),
         (f"{CALL}; optimizer.param_groups[0]['lr'] /= 2", "The optimizer's lr is set from Python"),
     ],
 )
@@ -440,7 +470,19 @@ def test_a_python_value_that_changes_is_frozen_as_on_the_device_and_said(call, m
             "unscale_",
         ),
         (f"{UPDATE}; model(x).sum().backward()", CALL, "follows a use of the gradients"),
-        ("loss.backward()", f"{CALL}; optimizer.step()", "belongs inside the function"),
+        (
+            "loss.backward(); optimizer.step(); net[0].bias.data.clamp_(0, 1); other.step()",
+            CALL,
+            "between two optimizers",
+        ),
+        ("(net[0].bias.grad,) = torch.autograd.grad(loss, net[0].bias); optimizer.step()", CALL, "no call of backward"),
+        (
+            "scaler.scale(loss).backward(); model(x).sum().backward(); scaler.step(optimizer)",
+            CALL,
+            "was not multiplied",
+        ),
+        (UPDATE, f"{CALL}; optimizer.step()", "belongs inside the function"),
+        ("loss.backward(); number % 2 and optimizer.step()", CALL, "no optimizer steps"),
         (f"{UPDATE}; log(net[0].bias)", CALL, "A weight is passed to a step closure"),
         (UPDATE, "log(step(x[: 8 - number], y[: 8 - number]))", "this batch has 7 rows"),
         (f"loss = loss + extra.sum(); {UPDATE}", f"extra = x * 2; {CALL}", "extra is given other tensors"),
@@ -450,6 +492,65 @@ def test_a_python_value_that_changes_is_frozen_as_on_the_device_and_said(call, m
 def test_what_the_device_cannot_run_is_refused(update, call, message):
     with pytest.raises(RunError, match=message):
         run(TRAINS.format(update=update, call=call))
+
+
+@pytest.mark.parametrize(
+    "update, call, code",
+    [
+        ("loss.backward(); optimizer.step()", CALL, "step-order"),
+        (UPDATE, f"{CALL}; optimizer.param_groups[0]['lr'] /= 2", "frozen-value"),
+    ],
+)
+def test_a_check_warns_of_what_a_cpu_would_train_differently(update, call, code):
+    run(TRAINS.format(update=update, call=call), "--validate_only")
+    assert [code for code, _ in findings()] == [code]
+
+
+def test_a_step_without_ops_compiles():
+    run("for x, y in DataExecutor(DataLoader(batches), 2): cstorch.trace(lambda: None)()")
+    assert json.loads(Path("cerebras_logs/compile/report.json").read_text())["ok"]
+
+
+def test_a_tensor_that_the_loop_makes_is_reported():
+    run(TRAINS.format(update=UPDATE, call="log(step(x, y, torch.tensor(1.0 + number)))"))
+    assert [code for code, _ in findings()] == ["frozen-value"]
+
+
+AFTER_EPOCHS = """
+    @cstorch.trace
+    def step(x, y):
+        return model(x).sum()
+    @cstorch.trace
+    def test(x, y):
+        return model(x).sum().item()
+    {between}:
+        loop(step)
+    loop(test)
+"""
+
+
+@pytest.mark.parametrize(
+    "between, message", [("for epoch in range(50)", "test does not compile"), ("while True", "did not reach test")]
+)
+def test_a_check_passes_only_if_it_has_reached_every_step(between, message):
+    with pytest.raises(RunError, match=message):
+        run(AFTER_EPOCHS.format(between=between), "--validate_only")
+
+
+def test_without_a_backend_the_optimizers_are_the_first_releases():
+    weights = [torch.nn.Parameter(torch.ones(2, 2))]
+    for name in ("Adam", "AdamW", "Adagrad", "Adamax", "RAdam", "Rprop", "Adafactor"):
+        ours, torchs = (getattr(package, name)(weights).defaults for package in (cstorch.optim, torch.optim))
+        assert ours.items() >= torchs.items()
+    schedule = cstorch.optim.lr_scheduler.LinearLR(cstorch.optim.SGD(weights, 0.1), 0.1, 0.0, 5)
+    assert [type(rate) for rate in schedule.get_last_lr()] == [float]
+    assert isinstance(schedule, cstorch.optim.lr_scheduler.LRScheduler)
+
+
+def test_a_double_dash_reaches_the_script():
+    Path("echo.py").write_text("import sys; assert sys.argv[1:] == ['--', 'x']; open('ran', 'w').close()")
+    compat.main(["echo.py", "--", "x"])
+    assert Path("ran").exists()
 
 
 def test_a_users_own_fault_keeps_its_traceback():
@@ -462,9 +563,8 @@ def test_a_users_own_fault_keeps_its_traceback():
 
 def test_flags_check_and_shorten_an_unedited_script(capsys):
     body = STYLES["epochs with evaluation, a frozen layer and a metric"]
-    assert (
-        run(body + "\n        cstorch.save({}, 'never.mdl')", "--compile_only", "--system", "cs3", "-o", "out") is None
-    )
+    run(body + "\n        cstorch.save({}, 'never.mdl')", "--compile_only", "--system", "cs3", "-o", "out")
+    assert not Path("never.mdl").exists()
     report = json.loads(Path("out/compile/report.json").read_text())
     assert report["system"]["name"] == "cs3" and report["estimate"]["steps"] == 3 and Path("out/evaluate").is_dir()
     assert len(run(body, "--max_steps", "1")) == len(run(body)) - 6
@@ -523,6 +623,7 @@ def test_save_and_load_take_any_nesting_and_never_overwrite():
 
 @needs_shared
 def test_the_vendors_adam_and_schedule_resume_here():
+    cstorch.backend("CPU")
     stored = cstorch.load(SHARED / "compat/checkpoints/gpt2/c/checkpoint_8.mdl")["optimizer"]
     weights = [torch.nn.Parameter(torch.zeros_like(state["exp_avg"])) for state in stored["state"].values()]
     optimizer = cstorch.optim.AdamW([{"params": weights[:16]}, {"params": weights[16:]}])

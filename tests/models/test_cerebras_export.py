@@ -88,6 +88,22 @@ def test_trained_state_lies_where_the_vendors_does():
     assert torch.cat([ours["state"][index]["exp_avg"] for index in (1, 2, 3)]).equal(fused)
 
 
+@needs_shared
+def test_state_that_other_params_leave_behind_is_named(capsys):
+    folder = SHARED / "compat/checkpoints/gpt2/a"
+    export(folder / "checkpoint_8.mdl", "job", "--params", str(folder / "params.yaml"))
+    assert "The source's optimizer state is left out" in capsys.readouterr().out
+
+
+def test_each_phase_keeps_its_own_data():
+    trained = train("fc_mnist", tiny("fc_mnist"), steps=1, mode="train")
+    given, _ = export(trained.checkpoint)
+    given["validate"]["val_dataloader"]["batch_size"] = 7
+    Path("given.yaml").write_text(yaml.safe_dump({"trainer": given}))
+    found, _ = export(trained.checkpoint, "again", "--params", "given.yaml")
+    assert [found[phase] for phase in ("fit", "validate")] == [given[phase] for phase in ("fit", "validate")]
+
+
 def test_adams_weight_decay_is_the_vendors_l2_rate_in_both_directions():
     trained = train("fc_mnist", tiny("fc_mnist", "optimizer.optimizer_type=Adam"), steps=2, mode="train")
     state = vendor_file.read_whole(export(trained.checkpoint)[1])

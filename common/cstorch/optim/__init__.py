@@ -7,6 +7,7 @@ import torch
 from modelzoo.common.cstorch.missing import explain_missing
 from modelzoo.common.cstorch.optim import lr_scheduler
 from modelzoo.common.cstorch.optim.optimizer import Optimizer, with_defaults
+from modelzoo.common.cstorch.session import current_backend
 from modelzoo.common.params.problems import Problems
 from modelzoo.common.pytorch import optim as ours
 from modelzoo.common.pytorch.optim.from_params import read_schedule
@@ -21,7 +22,7 @@ __getattr__ = explain_missing(__name__, __all__)
 SGD = with_defaults(ours.SGD)
 SGDM = with_defaults(ours.SGDM)
 Adadelta = with_defaults(ours.Adadelta)
-Adafactor = T5Adafactor = with_defaults(ours.T5Adafactor)
+T5Adafactor = with_defaults(ours.T5Adafactor)
 Adagrad = with_defaults(ours.Adagrad, eps=1e-6)
 Adam = with_defaults(ours.Adam, eps=1e-6)
 AdamW = with_defaults(ours.AdamW, eps=1e-6, weight_decay=0.0)
@@ -39,6 +40,15 @@ NAdam = with_defaults(ours.NAdam)
 RAdam = with_defaults(ours.RAdam, eps=1e-6)
 RMSprop = with_defaults(ours.RMSprop)
 Rprop = with_defaults(ours.Rprop, lr=1e-3)
+
+
+class Adafactor(T5Adafactor):  # type: ignore[misc, valid-type]
+    """The vendor's is T5's. Without a backend it is torch's, which this name meant in the first release."""
+
+    plain = ours.T5Adafactor
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return ours.Adafactor(*args, **kwargs) if args and current_backend() is None else super().__new__(cls)
 
 
 def configure_optimizer(optimizer_type: str, params: Any, **arguments: Any) -> Any:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from modelzoo.common.checkpoints.vendor_optimizer import ARGUMENTS, group_from_vendor, state_from_vendor, vendor_name
-from modelzoo.common.cstorch.session import Traced, current_backend
+from modelzoo.common.cstorch.session import Traced, current_backend, current_trace
 from modelzoo.common.cstorch.twins import plain_twin
+from modelzoo.device.optimizing import with_plain_rates
 from modelzoo.device.torch_internals import undecorated
 from modelzoo.errors import RunError
 
@@ -47,8 +48,13 @@ class Optimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         super().zero_grad(set_to_none)
+        if traced := current_trace():
+            traced.clears_gradients = True
         if (backend := current_backend()) and backend.sparsity and not backend.is_csx:
             backend.sparsity.forget_gradients()
+
+    def state_dict(self) -> dict[str, Any]:
+        return with_plain_rates(self, super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also the vendor's, whose groups lack torch's keys and whose Adam counts its steps as powers of the betas."""
@@ -103,7 +109,11 @@ def mark_step(optimizer: Optimizer, traced: Traced) -> None:
     if traced.scaler and traced.scaler.has_effect and not traced.is_unscaled:
         message = "The optimizer steps on gradients that are still scaled."
         recording.report("loss-scale", message, "Call scaler.step(optimizer) in its place.")
-    if not any(weight.grad is not None for weight in weights):
+    has_gradients = any(weight.grad is not None for weight in weights)
+    if has_gradients and not recording.has_gradients:
+        message = "The gradients come from no call of backward(), and the emulator applies no others."
+        recording.report("step-order", message, "Call loss.backward(), and then edit .grad as you like.")
+    if not has_gradients:
         message = (
             "The optimizer steps without any gradient, so it changes nothing. The device keeps none between steps."
         )
@@ -117,6 +127,8 @@ def with_defaults(plain: type[torch.optim.Optimizer], **defaults: Any) -> Any:
     names = ARGUMENTS[vendor_name(plain.__name__)].split()
 
     def __init__(self: Optimizer, params: Any, *args: Any, **kwargs: Any) -> None:
+        if current_backend() is None:  # a program of the first release, which had no backends and our own defaults
+            return plain.__init__(self, params, *args, **kwargs)
         if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
             raise TypeError(f"{plain.__name__} takes params and then {', '.join(names)}, each once.")
         plain.__init__(self, params, **defaults | dict(zip(names, args, strict=False)) | kwargs)

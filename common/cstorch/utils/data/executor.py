@@ -15,7 +15,7 @@ from modelzoo.common.cstorch.session import current_executor, required_backend
 from modelzoo.common.cstorch.utils.data.loaders import DataLoader
 from modelzoo.common.trainer.stream import length_of, short_last_batch
 from modelzoo.device.emulator.findings import Finding
-from modelzoo.device.torch_internals import tree_leaves, tree_map_only
+from modelzoo.device.torch_internals import tree_leaves, tree_map, tree_map_only
 from modelzoo.errors import InputError, RunError
 
 LATEST_WEIGHT = 0.6  # of a step's own rate in the smoothed one
@@ -90,6 +90,7 @@ class DataExecutor:
         self.checkpoint_steps = checkpoint_steps
         self.activation_steps = math.gcd(activation_steps or 1, checkpoint_steps or 0) if backend.is_csx else 1
         self.iteration = 0
+        self.batch: Any = None  # as the loop was given it
         self.profiler = Profiler()
         self.steps: dict[Any, Any] = {}  # on CSX, each traced function's capture
         self.has_fetched = False  # whether any value has left a step
@@ -127,7 +128,8 @@ class DataExecutor:
             steps = self.num_steps if backend.is_e2e_execution else 1
             for iteration, batch in zip(range(steps), self._batches(), strict=False):
                 self.iteration = iteration
-                yield tree_map_only(Tensor, self._fed, batch)
+                self.batch = tree_map_only(Tensor, self._fed, batch)
+                yield tree_map(lambda leaf: leaf, self.batch)  # in containers of its own, which the loop may edit
                 self._end_step(batch)
         finally:
             backend.closures.clear()  # as upstream, `break` loses its step's
@@ -177,6 +179,9 @@ class DataExecutor:
             )
             fix = "Pass the loss to a function that has @cstorch.step_closure."
             backend.wafer.report(Finding.at(self._line, "refused-pattern", message, fix, "warning"))
+        for step in self.steps.values():
+            if hasattr(step, "end"):
+                step.end()
         if backend.sparsity and backend.is_e2e_execution:
             on_device = backend.wafer and self.steps and backend.wafer.device.updater.transform_statistics
             backend.sparsity.call_hooks(on_device or backend.sparsity.chain.statistics)

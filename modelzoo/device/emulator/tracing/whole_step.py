@@ -27,14 +27,24 @@ HostWork = Node | Callable[[], None]
 _HALVES = (torch.float16, torch.bfloat16)
 
 
+class PutOff(NamedTuple):
+    """A call for each replay to make."""
+
+    position: int  # the nodes before it
+    call: Callable[[], None]
+    is_late: bool  # it follows its own optimizer's step, so it waits for the update whatever other optimizers follow
+
+
 class Recording:
     """One pass through the step. The functions that the step calls tell this what to do at each replay."""
 
     def __init__(self, model: nn.Module, recorder: Recorder) -> None:
         self.recorder = recorder
         self.weights = dict(model.named_parameters())  # their stand-ins
-        self.calls: list[tuple[int, Callable[[], None]]] = []  # each with the number of nodes before it
+        self.calls: list[PutOff] = []
         self.calls_before_update = 0
+        self.backward_passes = 0
+        self._late_storages: set[int] = set()  # what differs once the optimizers that have stepped so far really have
         self.update_position: int | None = None
         self.applied: dict[str, int] = {}  # the gradients as the optimizer gets them
         self.live_storages: set[int] = set()
@@ -52,28 +62,43 @@ class Recording:
         """At the user's line that is running. The graph itself is not in doubt."""
         self.recorder.remarks.append(Finding.at(self.recorder.source(), code, message, fix, severity))
 
-    def put_off(self, call: Callable[[], None]) -> None:
-        self.calls.append((self.position, call))
+    def put_off(self, call: Callable[[], None], is_late: bool = False) -> None:
+        self.calls.append(PutOff(self.position, call, is_late))
 
-    def live_number(self, read: Callable[[], float]) -> Tensor:
+    def live_number(self, read: Callable[[], float], is_late: bool = False) -> Tensor:
         """A tensor that has, in each replay, the number that `read` gives at this point of the step."""
         with disable_dispatch_modes():
             number = torch.zeros(())
-        self.live_storages.add(self.recorder.graph.values[self.recorder.value_of(number)].storage)
+        storage = self.recorder.graph.values[self.recorder.value_of(number)].storage
+        self.live_storages.add(storage)
+        if is_late:
+            self._late_storages.add(storage)
 
         def refresh() -> None:
             number.fill_(read())
 
-        self.put_off(refresh)
+        self.put_off(refresh, is_late)
         return number
 
     def update(self, weights: list[Tensor]) -> None:
         """An optimizer steps these. With several optimizers, all step where the last does."""
         stepped = {id(self.recorder.known(weight)) for weight in weights}
+        if self.update_position is not None:
+            self._check_since_last_optimizer(self.update_position)
         for name, weight in self.weights.items():
             if id(weight) in stepped and weight.grad is not None:
                 self.applied[name] = self.recorder.value_of(weight.grad)
+                self._late_storages |= _storages(self.recorder.graph, [self.recorder.value_of(weight)])
         self.update_position, self.calls_before_update = self.position, len(self.calls)
+
+    def _check_since_last_optimizer(self, position: int) -> None:
+        graph = self.recorder.graph
+        applied = _storages(graph, self.applied.values())
+        for node in graph.nodes[position:]:
+            if _storages(graph, node.inputs) & self._late_storages or _written(graph, node) & applied:
+                message = "This comes between two optimizers' steps, and the emulator takes those together."
+                self.recorder.remarks.append(Finding.at(node.source, "step-order", message, "Move it after the last."))
+                return
 
     def gradients_were_used(self) -> bool:
         graph = self.recorder.graph
@@ -92,6 +117,7 @@ class Recording:
             with disable_dispatch_modes():
                 self._seed = recorder.stand_in(torch.ones(()))
             recorder.graph.loss_scale = recorder.value_of(self._seed)
+        self.backward_passes += 1
         recorder.backward = True
         if gradient is not None:
             seed = gradient * self._seed
@@ -187,7 +213,7 @@ def _host_positions(graph: Graph, recording: Recording, findings: list[Finding])
     for position, node in enumerate(graph.nodes):
         read = _storages(graph, node.inputs)
         if node.backward:
-            if read & made - gradients and not any(finding.code == "step-order" for finding in findings):
+            if read & (made - gradients) and not any(finding.code == "step-order" for finding in findings):
                 message = (
                     "The loss depends on a gradient, an updated weight or the rate, which the device has only later."
                 )
@@ -241,8 +267,8 @@ def _host_parts(graph: Graph, recording: Recording, positions: set[int]) -> tupl
     """Before the update, and after it. A call goes before the node that was recorded next."""
     update = recording.update_position
     timeline: list[tuple[int, int, bool, HostWork]] = [
-        (position, 0, update is not None and number >= recording.calls_before_update, call)
-        for number, (position, call) in enumerate(recording.calls)
+        (position, 0, update is not None and (is_late or number >= recording.calls_before_update), call)
+        for number, (position, call, is_late) in enumerate(recording.calls)
     ]
     timeline += [
         (position, 1, update is not None and position >= update, graph.nodes[position]) for position in positions
