@@ -1,7 +1,7 @@
 """Features crossed in pairs: every two values of different axes meet in some run, which must agree with a plain one.
 
 To cover a new feature, add a value or an axis to `AXES`, say in `configure` what it sets, and list in `IMPOSSIBLE` what
-it cannot meet. The plain run has the first value of every axis but the model, LoRA and sparsity.
+it cannot meet. The plain run has the first value of every axis but the model, LoRA, sparsity and Muon.
 """
 
 import itertools
@@ -34,6 +34,7 @@ AXES = {
     "packed": [False, True],
     "lora": [False, True],
     "sparsity": [False, True],
+    "muon": [False, True],
 }
 IMPOSSIBLE = [
     {"precision": "cbfloat16", "device": "CPU"},  # only the emulator has the format
@@ -125,6 +126,8 @@ def configure(lab, row, batch_size, address=None):
             "drop_fraction": 0,
             "update": {"steps": [0, 3]},
         }
+    if row["muon"]:  # with an `eps` at which AdamW's part does not magnify rounding
+        params["optimizer"] = {"optimizer_type": "Muon", "learning_rate": 0.01, "eps": 0.1, "ns_steps": 2}
     params["train_input"]["batch_size"] = batch_size
     start = lab.exported(job) if row["from_hugging_face"] else lab.trained(job)
     params["runconfig"] |= {"checkpoint_path": start, "load_checkpoint_states": "model", "max_steps": STEPS}
@@ -149,8 +152,8 @@ def plain_row(job):
 
 
 @cache
-def plain_run(lab, job, batch_size, lora, sparsity):
-    return lab.run(job, configure(lab, plain_row(job) | {"lora": lora, "sparsity": sparsity}, batch_size))
+def plain_run(lab, job, batch_size, lora, sparsity, muon):
+    return lab.run(job, configure(lab, plain_row(job) | {"lora": lora, "sparsity": sparsity, "muon": muon}, batch_size))
 
 
 def weights(checkpoint):
@@ -170,7 +173,7 @@ def test_a_run_agrees_with_the_plain_one(lab, address, row, monkeypatch):
         assert lab.run(job, params, model_dir=model_dir, max_steps=CUT).step == CUT
     found, plain = (
         lab.run(job, params, model_dir=model_dir),
-        plain_run(lab, job, batch_size, row["lora"], row["sparsity"]),
+        plain_run(lab, job, batch_size, row["lora"], row["sparsity"], row["muon"]),
     )
 
     assert len(found.losses) == STEPS and found.losses == pytest.approx(plain.losses, rel=tolerance)

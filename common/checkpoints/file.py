@@ -27,12 +27,12 @@ _DTYPES = {
 }  # fmt: skip
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
+def bytes_of(tensor: Tensor) -> memoryview:
     return tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data
 
 
 def tensor_checksum(tensor: Tensor) -> str:
-    return checksum(_bytes_of(tensor))
+    return checksum(bytes_of(tensor))
 
 
 def description_of(tensor: Tensor) -> list[Any]:
@@ -84,30 +84,50 @@ def write(
 
     The `description` may state a later `version`.
     """
-    entries, offset = {}, 0
-    for name in write_order(tensors):
-        tensor, dtype = tensors[name], str(tensors[name].dtype).removeprefix("torch.")
-        _check_tensor(tensor, name)
-        size = tensor.numel() * tensor.element_size()
-        entries[name] = {"dtype": _DTYPES[dtype], "shape": list(tensor.shape), "data_offsets": [offset, offset + size]}
-        offset += size
-    checksums = dict.fromkeys(entries, checksum(b""))  # of fixed width, so the header can be rewritten in place
+    layout = Layout(tensors, description)
+    with atomic(path) as partial, partial.open("wb") as file:
+        file.write(layout.header())
+        for name in layout.entries:
+            data = bytes_of(read(tensors[name]))
+            layout.checksums[name] = checksum(data)
+            file.write(data)
+        file.seek(0)
+        file.write(layout.header())
 
-    def header() -> bytes:
-        layout = {name: [entry["dtype"], entry["shape"], checksums[name]] for name, entry in entries.items()}
-        text = json.dumps({"version": FORMAT_VERSION, "written_by": __version__, **description, "tensors": layout})
-        encoded = json.dumps({"__metadata__": {"modelzoo": text, "crc32": checksum(text.encode())}, **entries}).encode()
+
+class Layout:
+    """Where each tensor lies in a file, and the header that says so."""
+
+    def __init__(self, tensors: dict[str, Tensor], description: dict[str, Any]) -> None:
+        self._description = description
+        self.entries: dict[str, dict[str, Any]] = {}
+        offset = 0
+        for name in write_order(tensors):
+            tensor = tensors[name]
+            _check_tensor(tensor, name)
+            dtype, end = (
+                _DTYPES[str(tensor.dtype).removeprefix("torch.")],
+                offset + tensor.numel() * tensor.element_size(),
+            )
+            self.entries[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [offset, end]}
+            offset = end
+        # Of fixed width, so that the header can be rewritten in place.
+        self.checksums = dict.fromkeys(self.entries, checksum(b""))
+
+    def header(self) -> bytes:
+        tensors = {name: [one["dtype"], one["shape"], self.checksums[name]] for name, one in self.entries.items()}
+        text = json.dumps(
+            {"version": FORMAT_VERSION, "written_by": __version__, **self._description, "tensors": tensors}
+        )
+        metadata = {"modelzoo": text, "crc32": checksum(text.encode())}
+        encoded = json.dumps({"__metadata__": metadata, **self.entries}).encode()
         encoded += b" " * (-len(encoded) % 8)
         return struct.pack("<Q", len(encoded)) + encoded
 
-    with atomic(path) as partial, partial.open("wb") as file:
-        file.write(header())
-        for name in entries:
-            data = _bytes_of(read(tensors[name]))
-            checksums[name] = checksum(data)
-            file.write(data)
-        file.seek(0)
-        file.write(header())
+    def offsets(self) -> dict[str, int]:
+        """From the start of the file."""
+        start = len(self.header())
+        return {name: start + entry["data_offsets"][0] for name, entry in self.entries.items()}
 
 
 def write_order(tensors: dict[str, Tensor]) -> list[str]:
@@ -125,6 +145,8 @@ def is_ours(path: Path) -> bool:
 
 class Checkpoint(MdlFile):
     """An open checkpoint: its weights, and the state that resumes its run."""
+
+    is_verified = False  # whether every tensor has been checked, by this rank or another
 
     @property
     def step(self) -> int:
@@ -146,7 +168,7 @@ class Checkpoint(MdlFile):
         return {name: tuple(tensors[stored][1]) for name, stored in self.header["weights"].items()}
 
     def weight(self, name: str) -> Tensor:
-        return self.tensor(self.header["weights"][name])
+        return self._mapped(self.header["weights"][name])
 
     def state(self, key: str, *inner: str) -> Any:
         """A piece of training state, or None. `inner` keys lead into it, so that the rest is not read."""
@@ -156,8 +178,15 @@ class Checkpoint(MdlFile):
         return nested.decode(node, self.tensor)
 
     def state_by_key(self, key: str) -> Mapping[str, Any]:
-        """A dict of training state whose values are read only when asked for, so that it never is in memory whole."""
-        return _StoredDict(self.header["state"][key]["dict"], self.tensor)
+        """A dict of training state whose values are read only when asked for, so that it never is in memory whole.
+
+        Its tensors may map the file, so copy what you keep.
+        """
+        return _StoredDict(self.header["state"][key]["dict"], self._mapped)
+
+    def _mapped(self, name: str) -> Tensor:
+        """Once verified, a tensor is read only as far as it is used, so that a rank reads only its own rows."""
+        return self._read(name, "pt")[1] if self.is_verified and name not in self.in_base else self.tensor(name)
 
     def tensor(self, name: str) -> Tensor:
         if name in self.in_base:
@@ -165,7 +194,7 @@ class Checkpoint(MdlFile):
             raise InputError(f"{self.path} leaves {name} to its base, {base}. Open it with modelzoo.models.load.")
         dtype, mapped = self._read(name, "pt")
         tensor = mapped.clone()
-        self._verify(name, dtype, tensor.shape, _bytes_of(tensor))
+        self._verify(name, dtype, tensor.shape, bytes_of(tensor))
         return tensor
 
     def holds(self, tensors: dict[str, Tensor], description: dict[str, Any], read: Callable[[Tensor], Tensor]) -> bool:

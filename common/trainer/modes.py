@@ -29,7 +29,13 @@ from modelzoo.common.trainer.run import Run, build_run
 from modelzoo.common.trainer.run_spec import RunSpec
 from modelzoo.common.trainer.signals import requests_so_far, stop_if_asked
 from modelzoo.common.trainer.splitting import explain_split
-from modelzoo.common.trainer.starting import Start, all_starts, evaluation_start, training_start
+from modelzoo.common.trainer.starting import (
+    Start,
+    all_starts,
+    check_ranks_see_the_same,
+    evaluation_start,
+    training_start,
+)
 from modelzoo.common.trainer.stream import dead_worker
 from modelzoo.console import log
 from modelzoo.device import Device, DeviceOptions, EmulatorOptions, open_device, optimizer_slots, publish_numerics
@@ -154,13 +160,10 @@ def _device_options(spec: RunSpec) -> DeviceOptions:
 
 
 def _starts(spec: RunSpec, device: Device) -> list[Start]:
+    check_ranks_see_the_same(spec.config, device.ranks)
     if spec.mode == "eval_all":
-        starts = all_starts(spec.config)
-    else:
-        starts = [training_start(spec.config) if spec.trains else evaluation_start(spec.config)]
-    if len(set(device.ranks.gather(f"{starts[0].step} {starts[0].origin}".encode()))) > 1:
-        raise InputError(f"The ranks see different checkpoints in {spec.model_dir}. Use a folder that all nodes share.")
-    return starts
+        return all_starts(spec.config)
+    return [(training_start if spec.trains else evaluation_start)(spec.config, device.ranks)]
 
 
 def _seed(spec: RunSpec, start: Start, device: Device) -> int:

@@ -153,7 +153,8 @@ def build_run(spec: RunSpec, device: Device, start: Start, seed: int, open_input
         changes.warn_of_other_data(start.resumed, inputs)
 
     randomness.seed_run(seed)
-    model = device.build(spec.build_model) if spec.needs_weights else device.adopt(without_weights(spec))
+    build = device.build_for_loading if _loads_every_weight(spec, start) else device.build
+    model = build(spec.build_model) if spec.needs_weights else device.adopt(without_weights(spec))
     _report_idle_keys(spec, device, start)
 
     sparsity = select(model, spec.sparsity, seed, spec.params.problems) if spec.sparsity and spec.trains else None
@@ -166,6 +167,13 @@ def build_run(spec: RunSpec, device: Device, start: Start, seed: int, open_input
     if device.ranks.rank:  # the same weights on every rank, but other dropout masks
         randomness.seed_run(seed + device.ranks.rank + start.step * device.ranks.size)
     return run
+
+
+def _loads_every_weight(spec: RunSpec, start: Start) -> bool:
+    """A run that resumes strictly refuses a checkpoint that lacks one."""
+    if not (start.resumed and spec.trains and {"model", "random"} <= start.states):
+        return False
+    return not (spec.config.disable_strict_checkpoint_loading or spec.lora or reshaped_by_callbacks(start.resumed))
 
 
 def without_weights(spec: RunSpec) -> nn.Module:

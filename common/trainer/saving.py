@@ -9,6 +9,7 @@ from torch import Tensor
 
 from modelzoo.common.checkpoints import file
 from modelzoo.common.checkpoints.base import Base
+from modelzoo.common.checkpoints.shares import write_together
 from modelzoo.common.mdl_file import LORA_FORMAT_VERSION, checkpoints_in
 from modelzoo.device import Device
 from modelzoo.errors import RunError
@@ -23,12 +24,16 @@ def write_checkpoint(
     }
     tensors, description = _content(device, state, base, path)
 
-    def read(tensor: Tensor) -> Tensor:
-        value = device.weights.read(tensor)
+    def check(tensor: Tensor, values: Tensor) -> None:
         if tensor in trained:
-            check_weight(trained[tensor], value)
+            check_weight(trained[tensor], values)
+
+    def read(tensor: Tensor) -> Tensor:
+        check(tensor, value := device.weights.read(tensor))
         return value
 
+    if device.weight_shards > 1 and write_together(path, tensors, description, device.ranks, check):
+        return
     if device.ranks.leads:
         try:
             file.write(path, tensors, description, read)

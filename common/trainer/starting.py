@@ -6,22 +6,26 @@ from pathlib import Path
 
 from modelzoo.common.checkpoints import Checkpoint, DamagedCheckpoint
 from modelzoo.common.checkpoints.file import is_ours
+from modelzoo.common.checkpoints.shares import verify_together
 from modelzoo.common.mdl_file import checkpoints_in
 from modelzoo.common.params.runconfig import STATES, RunConfig
 from modelzoo.console import log
+from modelzoo.device.ranks import Ranks
 from modelzoo.errors import InputError
+
+ALONE = Ranks()
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
     return folder / f"checkpoint_{step}.mdl"
 
 
-def newest_good(folder: Path) -> Checkpoint | None:
+def newest_good(folder: Path, ranks: Ranks = ALONE) -> Checkpoint | None:
     paths, damage = checkpoints_in(folder), []
     for path in reversed(paths):
         try:
             checkpoint = Checkpoint(path)
-            checkpoint.verify()
+            verify_together(checkpoint, ranks)
         except DamagedCheckpoint as error:
             damage.append(f"{path} is damaged: {error.how}.")
             continue
@@ -60,25 +64,27 @@ class Start:
         return self.source.path.resolve() == checkpoint_path(folder, self.source.step).resolve()
 
 
-def start_at(name: str, states: set[str]) -> Start:
+def start_at(name: str, states: set[str], ranks: Ranks = ALONE) -> Start:
     path = Path(name).expanduser()
-    if path.is_dir() and (newest := newest_good(path)):
-        path = newest.path
+    checkpoint = newest_good(path, ranks) if path.is_dir() else None
     if is_ours(path):
         checkpoint = Checkpoint(path)
+        if ranks.size > 1:  # or each would read all of every tensor, for its checksum
+            verify_together(checkpoint, ranks)
+    if checkpoint:
         return Start(checkpoint, frozenset(states & {*checkpoint.header["state"], "model"}), checkpoint.fingerprint)
     return Start(name, frozenset({"model"}), path.name)
 
 
-def training_start(config: RunConfig) -> Start:
+def training_start(config: RunConfig, ranks: Ranks) -> Start:
     """Where training starts.
 
     A folder without checkpoints starts from `checkpoint_path`, or from new weights. A folder with some holds a run,
     and only that run may go on in it. After a kill the same command is given again, `checkpoint_path` and all, so each
     checkpoint records what its run began with, and that tells the same run from a stranger.
     """
-    given = _given_start(config)
-    own = newest_good(config.folder)
+    given = _given_start(config, ranks)
+    own = newest_good(config.folder, ranks)
     if own is None:
         return given or Start()
 
@@ -118,11 +124,11 @@ def _names_the_moved_base(config: RunConfig, own: Checkpoint) -> bool:
     return not named.exists() or named in (recorded, recorded.parent, Path(config.lora_base).expanduser().resolve())
 
 
-def evaluation_start(config: RunConfig) -> Start:
+def evaluation_start(config: RunConfig, ranks: Ranks) -> Start:
     """The weights for mode `eval` or `predict`."""
-    if given := _given_start(config):
+    if given := _given_start(config, ranks):
         return given
-    if config.autoload_last_checkpoint and (own := newest_good(config.folder)):
+    if config.autoload_last_checkpoint and (own := newest_good(config.folder, ranks)):
         return Start(own)
     log.warning("There is no checkpoint in %s and no --checkpoint_path, so the weights are untrained.", config.folder)
     return Start()
@@ -135,6 +141,15 @@ def all_starts(config: RunConfig) -> list[Start]:
     if not paths:
         raise InputError(f"Mode eval_all finds no checkpoints in {config.folder}. Train first, or check --model_dir.")
     return [start_at(str(path), config.states) for path in paths]
+
+
+def check_ranks_see_the_same(config: RunConfig, ranks: Ranks) -> None:
+    """They are about to verify the checkpoints together."""
+    for place in (config.folder, *named_paths(config)) if ranks.size > 1 else ():
+        names = [path.name for path in checkpoints_in(place)]
+        newest = newest_readable(place)
+        if len(set(ranks.gather(f"{names} {newest and newest.fingerprint}".encode()))) > 1:
+            raise InputError(f"The ranks see different checkpoints in {place}. Use a folder that all nodes share.")
 
 
 def newest_readable(place: Path) -> Checkpoint | None:
@@ -153,8 +168,8 @@ def named_paths(config: RunConfig) -> list[Path]:
     return [Path(name).expanduser() for name in ([given] if isinstance(given, str) else given or ())]
 
 
-def _given_start(config: RunConfig) -> Start | None:
-    return start_at(config.checkpoint_path, config.states) if isinstance(config.checkpoint_path, str) else None
+def _given_start(config: RunConfig, ranks: Ranks) -> Start | None:
+    return start_at(config.checkpoint_path, config.states, ranks) if isinstance(config.checkpoint_path, str) else None
 
 
 def _identity(checkpoint: Checkpoint) -> list[object]:

@@ -14,7 +14,8 @@ from modelzoo.common.trainer.optimization import Optimization
 from modelzoo.console import log
 from modelzoo.device import Device
 from modelzoo.device.optimizing import laid_out_like, lies_with_weight
-from modelzoo.device.torch_internals import unsaved_attributes
+from modelzoo.device.shards import first_own_row
+from modelzoo.device.torch_internals import tree_map_only, unsaved_attributes
 
 
 class Stateful(Protocol):
@@ -47,6 +48,9 @@ class OptimizerState:
                 continue
             self._loaded.add((id(optimizer), name))
             for key, value in state.get(name, {}).items():
+                is_cut_out = first_own_row(weight) is not None and getattr(value, "shape", None) == weight.shape
+                if not is_cut_out:  # it may map the checkpoint, which can be pruned
+                    value = tree_map_only(Tensor, Tensor.clone, value)
                 if lies_with_weight(optimizer, key, value):
                     value = self.device.weights.place(laid_out_like(weight, value), weight)
                 optimizer.state[weight][key] = value

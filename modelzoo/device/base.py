@@ -93,6 +93,15 @@ class Device(ABC):
             model = make_model()
         return self.adopt(model.to(self.host))
 
+    def build_for_loading(self, make_model: Callable[[], nn.Module]) -> nn.Module:
+        """The same, where every weight is about to be overwritten, so that a device may leave them unset."""
+        return self.build(make_model)
+
+    @property
+    def weight_shards(self) -> int:
+        """The ranks among which each weight is divided."""
+        return 1
+
     def adopt(self, model: nn.Module) -> nn.Module:
         """Take the model as it is, such as one without weights that is only to be compiled."""
         self.model = model

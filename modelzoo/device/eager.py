@@ -49,10 +49,6 @@ class Eager(Device):
     def total_memory(self) -> int:
         return torch.cuda.mem_get_info(self.host)[1] if self.host.type == "cuda" else int(usable_memory())
 
-    @property
-    def weight_shards(self) -> int:
-        return 1
-
     def compile(
         self, workloads: Sequence[Workload], *, validate_only: bool = False, cache: PlanCache | None = None
     ) -> Compiled:

@@ -40,6 +40,8 @@ class Group(Ranks):
         lengths = torch.zeros(self.size, dtype=torch.int64)
         lengths[self.rank] = len(data)
         ends = [0, *self.sum(lengths).cumsum(0).tolist()]
+        if not ends[-1]:
+            return [b""] * self.size
         joined = torch.zeros(ends[-1], dtype=torch.uint8)
         joined[ends[self.rank] : ends[self.rank + 1]] = torch.tensor(list(data), dtype=torch.uint8)
         whole = self.sum(joined).numpy().tobytes()

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from modelzoo.device.blocks import blocks_of
 from modelzoo.device.distributed import Distributed, RankUpdater, StepModule
+from modelzoo.device.hollow import hollow_model, replace_values
 from modelzoo.device.host import Inputs, Step
 from modelzoo.device.shards import gathered, local_shard, sharded_like
 from modelzoo.device.store import DiskStore
@@ -79,24 +80,43 @@ class Sharded(Distributed):
     weights = ShardedWeights()
 
     def build(self, make_model: Callable[[], nn.Module]) -> nn.Module:
-        """The model is made on disk, by its own code and so with a single process's weights, then sharded block by block."""
+        """The first rank makes a single process's weights, on disk, and sends them out block by block."""
+        return self._build(make_model, is_loaded_later=False)
+
+    def build_for_loading(self, make_model: Callable[[], nn.Module]) -> nn.Module:
+        return self._build(make_model, is_loaded_later=True)
+
+    def _build(self, make_model: Callable[[], nn.Module], is_loaded_later: bool) -> nn.Module:
         mesh = init_device_mesh(self.host.type, (self.ranks.size,))
         folder = Path(self.options.scratch_dir or tempfile.gettempdir()) / f".weights-of-rank-{self.ranks.rank}"
         with closing(DiskStore(folder)) as store:
-            with store.within_capacity(), store.placing():
-                self._wrapped = StepModule(self._with_sync_batchnorm(make_model()))
+            model = hollow_model(make_model) if is_loaded_later or not self.ranks.leads else None
+            if model is None:
+                with store.within_capacity(), store.placing():
+                    model = make_model()
+            self._wrapped = StepModule(self._with_sync_batchnorm(model))
             for name, weight in self._wrapped.model.named_parameters():
                 if not weight.dim():
                     raise InputError(f"FSDP cannot shard {name}, which has no axis. Give it the shape [1], or use ddp.")
             self._keep_outline(self._wrapped.model)
             for block in (*blocks_of(self._wrapped.model), self._wrapped):
-                whole = [weight.data for weight in block.parameters() if not isinstance(weight, DTensor)]
+                weights = [weight for weight in block.parameters() if not isinstance(weight, DTensor)]
+                stored = [weight.data for weight in weights]
+                for weight in weights:
+                    self._give_values(weight, from_first_rank=not is_loaded_later)
                 fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=self._precision_of(block))
-                store.release(*whole)
+                store.release(*stored)
         shutil.rmtree(folder, ignore_errors=True)
         gradient_bytes = sum(weight.nbytes for weight in self._wrapped.parameters() if weight.requires_grad)
         self._reduces_once = gradient_bytes <= WHOLE_GRADIENTS_SHARE * self.total_memory()
         return self.adopt(self._wrapped.model)
+
+    def _give_values(self, weight: nn.Parameter, from_first_rank: bool) -> None:
+        if weight.is_meta:
+            replace_values(weight, torch.empty_like(weight, device=self.host))
+        if from_first_rank:
+            weight.data = weight.data.to(self.host).contiguous()
+            dist.broadcast(weight.data, 0)
 
     @property
     def weight_shards(self) -> int:

@@ -81,6 +81,11 @@ def is_pytree_node(kind: type) -> bool:
 # Tensors and autograd
 
 
+def foreach(op: str, *args: Any, **kwargs: Any) -> Any:
+    """An op on lists of tensors, for which a GPU needs only a few launches."""
+    return getattr(torch, f"_foreach_{op}")(*args, **kwargs)
+
+
 def divide_all(tensors: list[Tensor], divisor: Tensor) -> None:
     """Divide in place, which on a GPU takes one kernel for all the tensors."""
     if tensors:

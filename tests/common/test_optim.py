@@ -14,6 +14,7 @@ from modelzoo.common.pytorch import optim
 from modelzoo.common.pytorch.optim import lr_scheduler
 from modelzoo.common.pytorch.optim.from_params import FILE_DEFAULTS, OPTIMIZERS, read_optimizer, read_schedule
 from modelzoo.common.pytorch.optim.groups import build_optimizer
+from modelzoo.device.kernels import choice
 
 
 def golden(name):
@@ -222,3 +223,42 @@ def test_every_optimizer_resumes_exactly_and_runs_on_the_emulator(name):
     assert halves.losses == whole.losses and whole.losses[4] < whole.losses[0]
     assert_close(halves.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
     agree(fit(Line, points, *settings, target_device="CSX").losses, whole.losses)
+
+
+def moved_by(make_optimizers, shapes):
+    """How far five steps on seeded gradients move each weight."""
+    torch.manual_seed(0)
+    weights = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    starts, optimizers = [weight.detach().clone() for weight in weights], make_optimizers(weights)
+    for _ in range(5):
+        for weight in weights:
+            weight.grad = torch.randn_like(weight)
+        for optimizer in optimizers:
+            optimizer.step()
+    return [weight.detach() - start for weight, start in zip(weights, starts, strict=True)]
+
+
+@pytest.mark.parametrize("nesterov", [True, False])
+def test_muon_is_torchs_for_hidden_matrices_and_adamw_for_the_rest(nesterov):
+    shapes, common = [(48, 16), (16, 32), (20, 16), (16,)], {"lr": 0.01, "weight_decay": 0.1}
+
+    def ours(weights):
+        groups = [{"params": [*weights[:2], weights[3]]}, {"params": weights[2:3], "is_table": True}]
+        return [optim.MuonAdamW(groups, nesterov=nesterov, **common)]
+
+    def torchs(weights):
+        muon = torch.optim.Muon(weights[:2], nesterov=nesterov, adjust_lr_fn="match_rms_adamw", **common)
+        return [muon, torch.optim.AdamW(weights[2:], betas=(0.9, 0.95), **common)]
+
+    found, expected = moved_by(ours, shapes), moved_by(torchs, shapes)
+    assert_close(found[2:], expected[2:])
+    for own, theirs in zip(found[:2], expected[:2], strict=True):  # torch orthogonalizes in bfloat16
+        assert (own - theirs).norm() < 0.02 * theirs.norm()
+
+
+@pytest.mark.parametrize("kind", [optim.Lamb, optim.Lion])
+def test_stepping_weights_together_as_on_a_gpu_changes_nothing(kind, monkeypatch):
+    arguments = (lambda weights: [kind(weights, weight_decay=0.1)]), [(4, 3), (3,), (5, 5), (2,), (0,)]
+    one_by_one = moved_by(*arguments)
+    monkeypatch.setitem(choice.BY_DEVICE, "cpu", choice.Kernels(weights_at_once=20))
+    assert_close(moved_by(*arguments), one_by_one)

@@ -66,9 +66,12 @@ def value_and_gradients(function, tensors):
 def test_the_kernel_and_its_plain_version_match_torch(device, case, tile, takes_flash):
     tensors, options = inputs_for(case, device)
     expected = value_and_gradients(lambda *qkv: by_torch(case, *qkv), tensors)
-    for function in (kernels.causal_attention, kernels.plain_causal_attention):
+    for function in (kernels.causal_attention, kernels.plain_causal_attention, module._by_torch):
         # While the emulator rounds, the kernel cannot hand a tile to torch's.
-        with mock.patch.object(module, "TILE", tile), rounding_inside(None if takes_flash else lambda x, what: None):
+        with (
+            mock.patch.multiple(module, TILE=tile, MASKED_TILE=tile),
+            rounding_inside(None if takes_flash else lambda x, what: None),
+        ):
             found = value_and_gradients(lambda *qkv, function=function: function(*qkv, *options, 0.0, 0.7), tensors)
         assert_close(found, expected, atol=1e-5, rtol=1e-4)
 

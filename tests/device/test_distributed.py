@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import FIVE, ROOT, agree, free_port, on_ranks, python, tiny, train
+from helpers import DECODERS, FIVE, ROOT, agree, free_port, on_ranks, python, tiny, train
 from ranks_worker import CASES, callback_case, own_case
 
 from modelzoo.common.checkpoints.file import Checkpoint
 from modelzoo.common.trainer import Results
+from modelzoo.device.hollow import hollow_model
 from modelzoo.errors import InputError
 from modelzoo.models import load
 
@@ -92,6 +93,55 @@ def test_every_model_trains_and_resumes_exactly_with_dropout():
         whole, resumed = (Results(Path(f"{name}-{how}-{folder}")) for folder in "ab")
         assert len(whole.losses) == 6 and whole.losses == resumed.losses and whole.history[-1] == resumed.history[-1]
         assert Checkpoint(whole.model_dir / "checkpoint_6.mdl").params["runconfig"]["distributed_strategy"] == how
+
+
+def test_sharded_optimizers_and_checkpoints_agree_with_one_process():
+    """Of three ranks, one has fewer rows of most weights, and none of some."""
+    jobs = []
+    for optimizer in ("Lamb", "Lion", "Muon"):
+        params = tiny("bert/classifier", "train_input.micro_batch_size=2", exact=True)
+        params["optimizer"] = {"optimizer_type": optimizer, "learning_rate": 1e-4}
+        train("bert/classifier", params, 4, model_dir=optimizer, mode="train")
+        flags = {"model_dir": f"{optimizer}-fsdp", "distributed_strategy": "fsdp", "mode": "train"}
+        jobs += [["bert/classifier", params, flags | {"steps": steps}] for steps in (2, 4)]
+    output = on_ranks(WORKER, json.dumps(jobs), size=3)
+    assert "alone" not in output
+    for optimizer in ("Lamb", "Lion", "Muon"):
+        assert Results(Path(f"{optimizer}-fsdp")).losses == pytest.approx(Results(Path(optimizer)).losses, rel=1e-3)
+        Checkpoint(f"{optimizer}-fsdp/checkpoint_4.mdl").verify()
+
+
+def test_ranks_pass_over_a_damaged_checkpoint_together():
+    params = tiny("gpt2", "runconfig.checkpoint_steps=2", exact=True)
+    whole = train("gpt2", params, 4, model_dir="out", mode="train").losses
+    damaged = bytearray(Path("out/checkpoint_4.mdl").read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    Path("out/checkpoint_4.mdl").write_bytes(damaged)
+    output = on_two(
+        [["gpt2", params, {"model_dir": "out", "distributed_strategy": "fsdp", "steps": 4, "mode": "train"}]]
+    )
+    assert "Using the last good checkpoint, checkpoint_2.mdl" in output
+    agree(Results(Path("out")).losses, whole)
+
+
+@pytest.mark.parametrize("name", [*FIVE, *DECODERS])
+def test_other_ranks_need_not_draw_a_reference_models_weights(name):
+    whole = train(name, steps=1, mode="train").model
+    hollow = hollow_model(lambda: type(whole)(whole.config))
+    assert [(weight.shape, weight.is_meta) for weight in hollow.parameters()] == [
+        (weight.shape, True) for weight in whole.parameters()
+    ]
+
+
+@pytest.mark.parametrize("make", [lambda net: torch.randn(2), lambda net: net.weight * 2, lambda net: net.bias.item()])
+def test_a_model_with_more_than_its_weights_at_stake_is_built_whole(make):
+    def build():
+        net = torch.nn.Linear(2, 1)
+        net.kept = [make(net)]
+        return net
+
+    state = torch.get_rng_state()
+    assert hollow_model(build) is None and torch.get_rng_state().equal(state)
 
 
 def test_a_users_model_with_data_that_does_not_divide():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from modelzoo.device import kernels
-from modelzoo.device.kernels import cross_entropy, products
+from modelzoo.device.kernels import choice, chunked_loss, cross_entropy, products
 
 attention = importlib.import_module("modelzoo.device.kernels.attention")
 
@@ -43,8 +43,9 @@ def test_attention(mask_shape, p, causal, one_row_at_a_time):
     assert_close(fused, value_and_gradients(lambda *args: kernels.plain_attention(*args)[0], tensors, *rest))
 
 
+@pytest.mark.parametrize("loss", ["tiles", "chunks"])
 @given(st.booleans(), st.sampled_from([0.0, 0.1]), st.sampled_from([0.0, 0.7, 1.0]), st.sampled_from([1, 30]))
-def test_linear_cross_entropy(bias, smoothing, counted, size):
+def test_linear_cross_entropy(loss, bias, smoothing, counted, size):
     torch.manual_seed(0)
     tensors = [
         torch.randn(3, 7, 8).double() * size,
@@ -53,9 +54,24 @@ def test_linear_cross_entropy(bias, smoothing, counted, size):
     ]
     shares = torch.rand(3, 7).double() * (torch.rand(3, 7) < counted)
     rest = (torch.randint(50, (3, 7)).masked_fill(shares == 0, -100), shares, smoothing)
-    with mock.patch.multiple(cross_entropy, ROWS=4, COLUMNS=16):
+    with (
+        mock.patch.dict(choice.BY_DEVICE, cpu=choice.Kernels(loss=loss)),
+        mock.patch.multiple(cross_entropy, ROWS=4, COLUMNS=16),
+        mock.patch.multiple(chunked_loss, ALIGNMENT=4, LOGITS_AT_ONCE={"cpu": 400}),
+    ):
         fused = value_and_gradients(kernels.linear_cross_entropy, tensors, *rest)
     assert_close(fused, value_and_gradients(kernels.plain_linear_cross_entropy, tensors, *rest))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_in_16_bits_the_softmax_is_still_in_float32(dtype):
+    hidden, weight, labels = torch.randn(200, 16), torch.randn(300, 16), torch.randint(300, (200,))
+    with torch.autocast("cpu", dtype), mock.patch.dict(chunked_loss.LOGITS_AT_ONCE, cpu=64 * 300):
+        fused = value_and_gradients(kernels.linear_cross_entropy, [hidden, weight, None], labels, torch.ones(200))
+        plain = value_and_gradients(kernels.plain_linear_cross_entropy, [hidden, weight, None], labels, torch.ones(200))
+        logits = hidden @ weight.T
+    assert_close(fused[0], torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum"))
+    assert_close(fused[1], plain[1], rtol=0.02, atol=0.05)
 
 
 @pytest.mark.parametrize("p", [0.1, 0.5, 1.0])

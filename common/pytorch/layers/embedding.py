@@ -47,11 +47,12 @@ class EmbeddingLayer(nn.Module):
         self.timescales = (min_timescale, max_timescale)
 
         def table(rows: Any, initializer: Initializer, padding: int | None = None) -> nn.Embedding:
-            weight = torch.empty(rows, embedding_size, device=device)
-            initialize(weight, initializer)
+            undrawn = torch.empty(rows, embedding_size, device=device)
+            made = nn.Embedding.from_pretrained(undrawn, freeze=False, padding_idx=padding)
+            initialize(made.weight, initializer)
             if padding is not None:
-                weight[padding] = 0
-            return nn.Embedding.from_pretrained(weight, freeze=False, padding_idx=padding)
+                made.weight.detach()[padding] = 0
+            return made
 
         self.word_embeddings = table(vocab_size, embeddings_initializer, pad_token_id)
         self.position_embeddings = self.segment_embeddings = None

@@ -1,7 +1,7 @@
 """The optimizers that `torch.optim` lacks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from modelzoo.device.torch_internals import undecorated
+from modelzoo.device.kernels.choice import kernels_for
+from modelzoo.device.shards import local_shard
+from modelzoo.device.torch_internals import foreach, undecorated
 
 State = dict[str, Any]
 
@@ -22,26 +24,52 @@ class SGDM(torch.optim.SGD):
 
 
 def _step_each(optimizer: Any, closure: Callable[[], Any] | None) -> Any:
+    """By the optimizer's `_update_together` for lists of weights, or else by its `_update` for one."""
     loss = None
     if closure is not None:
         with torch.enable_grad():
             loss = closure()
     with torch.no_grad():
         for group in optimizer.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    if weight.grad.is_sparse:
-                        raise ValueError(f"{type(optimizer).__name__}: expected dense gradients, got a sparse one")
-                    state = optimizer.state[weight]
+            for weights in _bunches(weight for weight in group["params"] if weight.grad is not None):
+                grads: Any = [weight.grad for weight in weights]
+                if any(grad.is_sparse for grad in grads):
+                    raise ValueError(f"{type(optimizer).__name__}: expected dense gradients, got a sparse one")
+                states = [optimizer.state[weight] for weight in weights]
+                for state in states:
                     state["step"] = state.get("step", 0) + 1
-                    optimizer._update(weight, weight.grad, state, group)
+                if hasattr(optimizer, "_update_together"):
+                    optimizer._update_together(weights, grads, states, group)
+                else:
+                    for arguments in zip(weights, grads, states, strict=True):
+                        optimizer._update(*arguments, group)
     return loss
+
+
+def _bunches(weights: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Of a limited size, since an update makes temporary copies."""
+    bunch: list[Tensor] = []
+    elements = 0
+    for weight in weights:
+        if bunch and (
+            elements + weight.numel() > kernels_for(weight).weights_at_once or weight.device != bunch[0].device
+        ):
+            yield bunch
+            bunch, elements = [], 0
+        bunch.append(weight)
+        elements += weight.numel()
+    if bunch:
+        yield bunch
 
 
 def moment(state: State, name: str, like: Tensor) -> Tensor:
     if name not in state:
         state[name] = torch.zeros_like(like)
     return state[name]
+
+
+def _moments(states: list[State], name: str, likes: list[Tensor]) -> list[Tensor]:
+    return [moment(state, name, like) for state, like in zip(states, likes, strict=True)]
 
 
 def adam_moments(grad: Tensor, state: State, betas: tuple[float, float]) -> tuple[Tensor, Tensor]:
@@ -85,7 +113,7 @@ class AdamW(torch.optim.AdamW):
 
 
 class PerWeight(Optimizer):
-    """Checks the usual arguments, and calls a subclass's `_update` for each weight that has a gradient."""
+    """Checks the usual arguments, and has a subclass update each weight that has a gradient."""
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         for name, value in defaults.items():
@@ -118,13 +146,20 @@ class Lamb(PerWeight):
     ) -> None:
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, adam=adam)
 
-    def _update(self, weight: Tensor, grad: Tensor, state: State, group: State) -> None:
-        mean, square = adam_moments(grad, state, group["betas"])
-        update = (mean / square.sqrt().add_(group["eps"])).add_(weight, alpha=group["weight_decay"])
+    def _update_together(self, weights: list[Tensor], grads: list[Tensor], states: list[State], group: State) -> None:
+        means, squares = _moments(states, "exp_avg", grads), _moments(states, "exp_avg_sq", grads)
+        foreach("lerp_", means, grads, 1 - group["betas"][0])
+        foreach("mul_", squares, group["betas"][1])
+        foreach("addcmul_", squares, grads, grads, value=1 - group["betas"][1])
+        roots = foreach("sqrt", squares)
+        foreach("add_", roots, group["eps"])
+        updates = foreach("div", means, roots)
+        foreach("add_", updates, weights, alpha=group["weight_decay"])
         if not group["adam"]:
-            size, length = weight.norm().clamp(max=self.MAX_NORM), update.norm()
-            update *= torch.where((size > 0) & (length > 0), size / length, 1.0)
-        weight.sub_(update, alpha=group["lr"])
+            sizes = torch.stack(foreach("norm", weights)).clamp(max=self.MAX_NORM)
+            lengths = torch.stack(foreach("norm", updates))
+            foreach("mul_", updates, torch.where((sizes > 0) & (lengths > 0), sizes / lengths, 1.0).unbind())
+        foreach("sub_", weights, updates, alpha=group["lr"])
 
 
 class Lion(PerWeight):
@@ -135,11 +170,13 @@ class Lion(PerWeight):
     ) -> None:
         super().__init__(params, lr=lr, betas=betas, weight_decay=weight_decay)
 
-    def _update(self, weight: Tensor, grad: Tensor, state: State, group: State) -> None:
-        mean = moment(state, "exp_avg", grad)
-        weight.mul_(1 - group["lr"] * group["weight_decay"])
-        weight.sub_(mean.lerp(grad, 1 - group["betas"][0]).sign_(), alpha=group["lr"])
-        mean.lerp_(grad, 1 - group["betas"][1])
+    def _update_together(self, weights: list[Tensor], grads: list[Tensor], states: list[State], group: State) -> None:
+        means = _moments(states, "exp_avg", grads)
+        directions = foreach("lerp", means, grads, 1 - group["betas"][0])
+        foreach("sign_", [local_shard(direction) for direction in directions])  # a DTensor lacks this op
+        foreach("mul_", weights, 1 - group["lr"] * group["weight_decay"])
+        foreach("sub_", weights, directions, alpha=group["lr"])
+        foreach("lerp_", means, grads, 1 - group["betas"][1])
 
 
 def _rms(x: Tensor) -> Tensor:

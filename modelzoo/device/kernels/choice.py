@@ -14,14 +14,14 @@ class Kernels(NamedTuple):
     single_row: bool = False  # a linear layer's one row, shared among the threads
     attention: bool = False  # for dropout and for masks with a gradient, which the CPU's flash kernel does not take
     key_tiles: bool = False  # only the keys that a tile of queries sees. Finding them would make a GPU's host wait.
-    loss: Literal["tiles", "chunks", "whole"] = (
-        "whole"  # how much of the logits exists at once; autocast turns tiles into chunks
-    )
+    # How much of the logits exists at once. Autocast turns tiles into chunks.
+    loss: Literal["tiles", "chunks", "whole"] = "whole"
+    weights_at_once: int = 0  # elements that our optimizers step together. Single tensors stay in a CPU's cache.
 
 
 BY_DEVICE = {
     "cpu": Kernels(dropout=True, gelu=True, single_row=True, attention=True, key_tiles=True, loss="tiles"),
-    "cuda": Kernels(loss="chunks"),
+    "cuda": Kernels(loss="chunks", weights_at_once=1 << 27),
 }
 # torch.compile fuses torch's own ops. It cannot see into ours, nor know that some of them draw random numbers.
 _PLAIN = Kernels()
