@@ -1,6 +1,6 @@
 """The other contenders: transformers and plain torch, a matrix product, and both sides of generation.
 
-python peers.py NAME STEPS DEVICE FOLDER [same_allocator]
+python peers.py NAME STEPS DEVICE FOLDER [same_allocator] [bfloat16] [compiled]
 
 FOLDER holds our run's params and some of its batches. A peer has the batches in memory, so it pays for no loader.
 """
@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from processes import Turns
 from torch import nn
-from workloads import NEW_TOKENS, PRODUCT_SIZE, PROMPT
+from workloads import NEW_TOKENS, PRODUCT_SIZES, PROMPT
 
 from modelzoo.process import keep_freed_memory
 
@@ -24,13 +24,15 @@ Step = Callable[[], Any]
 
 
 def training(model: nn.Module, loss_of: Callable[[Any], torch.Tensor], batches: Iterable[Any]) -> Step:
-    optimizer, source = (
-        torch.optim.AdamW(model.to(DEVICE).train().parameters(), 1e-4, fused=True),
-        itertools.cycle(batches),
-    )
+    optimizer = torch.optim.AdamW(model.to(DEVICE).train().parameters(), 1e-4, fused=True)
+    source = itertools.cycle(batches)
+    if "compiled" in OPTIONS:
+        loss_of = torch.compile(loss_of)
 
     def step() -> None:
-        loss_of(next(source)).backward()
+        with torch.autocast(DEVICE, torch.bfloat16, enabled="bfloat16" in OPTIONS):
+            loss = loss_of(next(source))
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -57,6 +59,26 @@ def gpt2_model(keys: dict[str, Any]) -> Any:
 def gpt2() -> Step:
     model = gpt2_model(our_keys())
     return training(model, lambda batch: model(batch["input_ids"], labels=batch["input_ids"]).loss, saved_batches())
+
+
+def llama() -> Step:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    keys = our_keys()
+    config = LlamaConfig(
+        **{key: keys[key] for key in ("vocab_size", "hidden_size", "num_hidden_layers")},
+        intermediate_size=keys["filter_size"],
+        num_attention_heads=keys["num_heads"],
+        num_key_value_heads=keys["extra_attention_params"]["num_kv_groups"],
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    with torch.device(DEVICE):
+        model = LlamaForCausalLM(config)
+    batches = saved_batches()
+    if not (FOLDER / "tokens.json").exists():  # full rows, which need no mask
+        batches = [dict.fromkeys(("input_ids", "labels"), batch["input_ids"]) for batch in batches]
+    return training(model, lambda batch: model(**batch).loss, batches)
 
 
 def bert() -> Step:
@@ -109,7 +131,11 @@ def unet() -> Step:
             x = stage(torch.cat([grow(x), skips.pop()], 1))
         return F.cross_entropy(last(x), batch[1])
 
-    return training(nn.ModuleList([down, up, merge, last]), loss_of, saved_batches())
+    model = nn.ModuleList([down, up, merge, last])
+    if DEVICE == "cuda":  # as torch's tuning guide advises
+        torch.backends.cudnn.benchmark = True
+        model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return training(model, loss_of, saved_batches())
 
 
 def fc_mnist() -> Step:
@@ -149,7 +175,8 @@ def product() -> Step:
     from modelzoo.device.kernels import fast_products
 
     keep_freed_memory()
-    a, b = torch.randn(2, PRODUCT_SIZE, PRODUCT_SIZE, device=DEVICE)
+    size, dtype = PRODUCT_SIZES[DEVICE], torch.bfloat16 if "bfloat16" in OPTIONS else torch.float32
+    a, b = torch.randn(2, size, size, device=DEVICE, dtype=dtype)
     return fast_products()(lambda: a @ b)
 
 
@@ -191,7 +218,8 @@ def trainer() -> Step:
 if __name__ == "__main__":
     TURNS, DEVICE, FOLDER = Turns(int(sys.argv[2])), "cuda" if sys.argv[3] == "GPU" else "cpu", Path(sys.argv[4])
     torch.backends.cuda.matmul.allow_tf32 = True  # as the harness has it
-    if "same_allocator" in sys.argv[5:]:
+    OPTIONS = sys.argv[5:]
+    if "same_allocator" in OPTIONS:
         keep_freed_memory()
     take_step = globals()[sys.argv[1]]()
     while True:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,11 @@ from typing import Any
 
 HERE = Path(__file__).parent.resolve()
 MARK = "turn: "
+MACHINE = """
+import json, torch, transformers
+print(json.dumps({"torch": torch.__version__, "transformers": transformers.__version__, "threads": torch.get_num_threads(),
+                  "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None}))
+"""
 
 
 @dataclass
@@ -38,12 +44,20 @@ def whole(*arguments: Any) -> Timing:
     return Timing([time.perf_counter() - began], _bytes(usage.ru_maxrss), output=output)
 
 
+def describe_machine() -> dict[str, Any]:
+    found = json.loads(whole("-c", MACHINE).output.splitlines()[-1])
+    return found | {"platform": platform.platform(), "cores": os.cpu_count()}
+
+
 def _bytes(maxrss: int) -> int:
     return maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def contest(contenders: dict[str, list[Any]], rounds: int) -> dict[str, Timing]:
-    """Each is a script that calls `Turns.step`. They take turns, and the first round of each only warms it up."""
+def contest(contenders: dict[str, list[Any]], rounds: int, start_together: bool = False) -> dict[str, Timing]:
+    """Each is a script that calls `Turns.step`. They take turns, and the first round of each only warms it up.
+
+    With `start_together` they warm up at the same time, which saves waiting for one compile after another.
+    """
     timings, processes = {name: Timing() for name in contenders}, {}
     with ExitStack() as stack:
         errors = stack.enter_context(tempfile.TemporaryFile("w+"))
@@ -64,8 +78,11 @@ def contest(contenders: dict[str, list[Any]], rounds: int) -> dict[str, Timing]:
             )
             processes[name] = stack.enter_context(process)
             stack.callback(process.kill)
+            if not start_together:
+                turn(name)
+                timings[name].ready_after = time.perf_counter() - began
+        for name in contenders if start_together else ():
             turn(name)
-            timings[name].ready_after = time.perf_counter() - began
         for number in range(rounds):
             for name in list(contenders)[:: -1 if number % 2 else 1]:
                 print(file=processes[name].stdin, flush=True)
@@ -93,6 +110,8 @@ class Turns:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
             peak = torch.cuda.max_memory_allocated()
+            if self.taken == self.steps:  # without the trials of cuDNN and of the compiler
+                torch.cuda.reset_peak_memory_stats()
         print(
             MARK + json.dumps({"seconds": (time.perf_counter() - self.began) / self.steps, "peak_bytes": peak}),
             flush=True,

@@ -11,9 +11,7 @@ from typing import Any
 
 from measures import Measure, ratio
 from processes import HERE, Timing, contest, whole
-from workloads import NEW_TOKENS, PRODUCT_SIZE, WORKLOADS
-
-PRODUCT_FLOPS = 2 * PRODUCT_SIZE**3
+from workloads import NEW_TOKENS, PRODUCT_SIZES, WORKLOADS
 
 
 @dataclass
@@ -22,11 +20,16 @@ class Bench:
     device: str
     rounds: int
     slowdown: float = 0.0
+    is_shrunk: bool = False
+
+    @property
+    def product_flops(self) -> int:
+        return 2 * PRODUCT_SIZES["cuda" if self.device == "GPU" else "cpu"] ** 3
 
     def folder(self, name: str) -> Path:
         if not (folder := self.scratch / name).exists():
             folder.mkdir()
-            whole(HERE / "workloads.py", name, folder)
+            whole(HERE / "workloads.py", name, folder, *["shrunk"] * self.is_shrunk)
         return folder
 
     def script(self, script: Path, params: Path, steps: int, *flags: Any) -> list[Any]:
@@ -58,13 +61,18 @@ def against_peer(name: str, bench: Bench) -> Iterator[Measure]:
         "product": bench.peer("product", folder, 3),
     }
     ours, theirs, tuned, product = contest(contenders, bench.rounds).values()
-    yield ratio(f"{title}: speed", theirs.seconds, ours.seconds, "higher", work.speed)
-    yield ratio(f"{title}: speed, same allocator", tuned.seconds, ours.seconds, "higher")
+    if work.task == "finetune":  # the peer's time for as many real tokens as a step of ours has
+        tokens = json.loads((folder / "tokens.json").read_text())
+        for timing in (theirs, tuned):
+            timed = zip(timing.seconds, tokens["peer"][1:], strict=False)
+            timing.seconds = [seconds * tokens["ours"] / count for seconds, count in timed]
+    yield ratio(f"{title}: speed, same allocator", tuned.seconds, ours.seconds, "higher", work.speed)
+    yield ratio(f"{title}: speed", theirs.seconds, ours.seconds, "higher")
     yield _memory(f"{title}: memory", ours, theirs, work.memory)
     yield _memory(f"{title}: memory, same allocator", ours, tuned)
-    rows, ceiling = work.data["batch_size"], PRODUCT_FLOPS / statistics.median(product.seconds)
+    rows, ceiling = work.data["batch_size"], bench.product_flops / statistics.median(product.seconds)
     flops = rows * json.loads((folder / "compile/report.json").read_text())["flops_per_sample"]
-    share = ratio("", product.seconds, ours.seconds, None).value * flops / PRODUCT_FLOPS
+    share = ratio("", product.seconds, ours.seconds, None).value * flops / bench.product_flops
     yield Measure(f"{title}: share of the matmul ceiling", 100 * share, "%")
     yield Measure(f"{title}: matmul ceiling", ceiling / 1e9, "GFLOP/s")
     for who, timing in (("ours", ours), ("peer", theirs)):
@@ -89,10 +97,9 @@ def own_run(script: Path, params: Path, bench: Bench) -> Iterator[Measure]:
 def generation(bench: Bench) -> Iterator[Measure]:
     folder = bench.scratch / "generation"
     whole("-c", "import sys, transformers as t; t.GPT2LMHeadModel(t.GPT2Config()).save_pretrained(sys.argv[1])", folder)
-    ours, theirs = contest(
-        {name: bench.peer(name, folder) for name in ("our_generate", "generate")}, bench.rounds
-    ).values()
-    yield ratio("Generation: speed", theirs.seconds, ours.seconds, "higher", 1.2)
+    contenders = {name: bench.peer(name, folder, 1, "same_allocator") for name in ("our_generate", "generate")}
+    ours, theirs = contest(contenders, bench.rounds).values()
+    yield ratio("Generation: speed, same allocator", theirs.seconds, ours.seconds, "higher", 1.3)
     for who, timing in (("ours", ours), ("peer", theirs)):
         yield Measure(f"Generation: rate, {who}", NEW_TOKENS / statistics.median(timing.seconds), "tokens/s")
 

@@ -1,9 +1,6 @@
 """The regression benchmark suite. docs/benchmarks.md has the method and the current figures."""
 
 import argparse
-import json
-import os
-import platform
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
@@ -15,11 +12,11 @@ import preprocessing
 import quality
 import speed
 from measures import Measure
-from processes import whole
-from workloads import WORKLOADS
+from processes import describe_machine
+from workloads import ON_CPU
 
 GROUPS: dict[str, Callable[[speed.Bench], Iterable[Measure]]] = {
-    **{name: partial(speed.against_peer, name) for name, work in WORKLOADS.items() if work.speed},
+    **{name: partial(speed.against_peer, name) for name in ON_CPU},
     "generation": speed.generation,
     "start_up": speed.start_up,
     "emulator": speed.emulator,
@@ -40,11 +37,6 @@ examples:
   python benchmarks/suite.py gpt_small bert --compare before/results.json
   python benchmarks/suite.py --run my_model/run.py --params my_model/params.yaml
   python benchmarks/suite.py --real_data DIR --recipes MNIST SST-2"""
-MACHINE = """
-import json, torch, transformers
-print(json.dumps({"torch": torch.__version__, "transformers": transformers.__version__, "threads": torch.get_num_threads(),
-                  "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None}))
-"""
 
 
 def arguments() -> argparse.Namespace:
@@ -85,10 +77,7 @@ def arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = arguments()
-    machine = json.loads(whole("-c", MACHINE).output.splitlines()[-1]) | {
-        "platform": platform.platform(),
-        "cores": os.cpu_count(),
-    }
+    machine = describe_machine()
     jobs = [GROUPS[name] for name in args.groups or (() if args.run or args.real_data else GROUPS)]
     if args.run:
         jobs.append(partial(speed.own_run, args.run, args.params))

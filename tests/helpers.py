@@ -25,7 +25,7 @@ DECODERS = ["llama", "mistral", "gptj", "gpt-neox"]
 HEADS = ["bert/classifier", "bert/token_classifier", "bert/qa"]
 
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference folder ../shared is absent")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+needs_gpu = pytest.mark.gpu
 
 _runs = itertools.count()
 

@@ -89,6 +89,8 @@ class RunConfig(Section):
     """Train with `torch.compile` on each block, or on the whole of a model that has none."""
     allow_tf32: bool = True
     """On a GPU, float32 products keep 10 bits of their inputs, which is several times faster."""
+    cudnn_benchmark: bool = False
+    """On a GPU, cuDNN tries its convolutions for each new shape and keeps the fastest. A resumed run may get others."""
     threads: Positive | None = None
     """CPU threads; by default torch's choice."""
     profile: bool = False

@@ -152,6 +152,7 @@ def _device_options(spec: RunSpec) -> DeviceOptions:
         mixed_dtype=spec.precision.fp16_type if spec.precision.mixed_precision else None,
         torch_compile=config.torch_compile,
         allow_tf32=config.allow_tf32,
+        cudnn_benchmark=config.cudnn_benchmark,
         distributed_strategy=config.distributed_strategy,
         sync_batchnorm=config.sync_batchnorm,
         scratch_dir=spec.model_dir,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modelzoo.common.pytorch.heads import mean_over
-from modelzoo.common.pytorch.layers import Dropout, create_initializer, get_activation
+from modelzoo.common.pytorch.layers import Dropout, create_initializer, for_convolutions, get_activation
 from modelzoo.common.pytorch.metrics import AccuracyMetric, DiceCoefficientMetric, MeanIOUMetric
 from modelzoo.common.pytorch.summaries import summarize_image
 from modelzoo.kit.config import Params, reads
@@ -108,7 +108,8 @@ class UNet(nn.Module):
         """[B, channels, *size] to [B, classes, *size]. A size that does not halve evenly is padded, and cut back."""
         size, multiple = images.shape[2:], 2 ** len(self.encoder)
         padding = [side for length in reversed(size) for side in (0, -length % multiple)]
-        x, skips = self.initial_conv(F.pad(images, padding) if any(padding) else images), []
+        x = for_convolutions(F.pad(images, padding) if any(padding) else images)
+        x, skips = self.initial_conv(x), []
         for block in self.encoder:
             x, skip = block(x)
             x = self.pool(x)

@@ -67,7 +67,11 @@ class Distributed(Eager):
             self._cleanup = cleanup.pop_all()
 
     def idle_options(self) -> tuple[str, ...]:
-        return EMULATOR_OPTIONS if self.host.type == "cuda" else (*EMULATOR_OPTIONS, "allow_tf32", "sync_batchnorm")
+        return (
+            EMULATOR_OPTIONS
+            if self.host.type == "cuda"
+            else (*EMULATOR_OPTIONS, "allow_tf32", "cudnn_benchmark", "sync_batchnorm")
+        )
 
     def _with_sync_batchnorm(self, model: nn.Module) -> nn.Module:
         wanted = self.options.sync_batchnorm and self.host.type == "cuda"

@@ -149,7 +149,7 @@ class CPU(Eager):
             )
 
     def idle_options(self) -> tuple[str, ...]:
-        return (*super().idle_options(), "allow_tf32")
+        return (*super().idle_options(), "allow_tf32", "cudnn_benchmark")
 
 
 class GPU(Eager):
@@ -172,6 +172,9 @@ class GPU(Eager):
 
         self._previous_tf32 = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = options.allow_tf32
+        if options.cudnn_benchmark:
+            self._restore.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            torch.backends.cudnn.benchmark = True
         if options.mixed_dtype:
             has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
             self._choose_dtype(options.mixed_dtype, ("bfloat16", "float16") if has_bfloat16 else ("float16",))

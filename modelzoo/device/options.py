@@ -15,7 +15,7 @@ EMULATOR_OPTIONS = (
     "precision_opt_level",
     "weight_store",
 )
-EAGER_OPTIONS = ("torch_compile", "allow_tf32", "distributed_strategy", "sync_batchnorm")
+EAGER_OPTIONS = ("torch_compile", "allow_tf32", "cudnn_benchmark", "distributed_strategy", "sync_batchnorm")
 
 
 @dataclass(frozen=True)
@@ -43,3 +43,4 @@ class DeviceOptions:
     sync_batchnorm: bool = False
     scratch_dir: Path | None = None  # where FSDP builds the model before it is sharded; by default the system's
     emulator: EmulatorOptions = EmulatorOptions()
+    cudnn_benchmark: bool = False

@@ -18,7 +18,7 @@ from modelzoo.common.run_utils import run
 from modelzoo.common.trainer import Callback
 from modelzoo.common.trainer.loop import Trainer
 from modelzoo.device import kernels, open_device
-from modelzoo.device.kernels import chunked_loss
+from modelzoo.device.kernels import choice, chunked_loss
 from modelzoo.errors import RunError
 from modelzoo.models.catalog import shipped_params
 from modelzoo.models.gpt2.model import GPT2Model
@@ -103,6 +103,30 @@ def test_an_unpadded_batch_gets_no_mask(monkeypatch):
         device.infer(encode, ({"input_ids": ids, "attention_mask": given}, hides_first))
         assert (masks[-1] is not None) == has_mask
     device.close()
+
+
+def test_t5s_layers_share_one_mask(monkeypatch):
+    masks, attention = [], kernels.attention
+    model = train("t5", tiny("t5", exact=True), 1, "GPU", mode="train").model
+    monkeypatch.setattr(kernels, "attention", lambda *given: masks.append(given[3]) or attention(*given))
+    ids, padding = torch.arange(12).view(2, 6).cuda(), torch.ones(2, 6, dtype=torch.bool).triu(4).cuda()
+    merged = model.encode(ids, padding)
+    assert len(masks) > 1 and all(mask is masks[0] for mask in masks)
+    monkeypatch.setitem(choice.BY_DEVICE, "cuda", choice.Kernels())
+    torch.testing.assert_close(merged.cpu(), model.encode(ids, padding).cpu())
+
+
+def test_unet_gets_channels_last_and_cudnns_trials():
+    seen = []
+
+    class Look(Callback):
+        def on_train_start(self, trainer):
+            trainer.model.bottleneck.register_forward_pre_hook(
+                lambda block, given: seen.append((given[0].stride(1), torch.backends.cudnn.benchmark))
+            )
+
+    train("unet", steps=1, device="GPU", mode="train", cudnn_benchmark=True, callbacks=[Look()])
+    assert seen == [(1, True)] and not torch.backends.cudnn.benchmark
 
 
 def test_gpt2_small_is_planned_to_fit_80_gb(monkeypatch):

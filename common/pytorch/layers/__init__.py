@@ -25,6 +25,7 @@ from modelzoo.common.pytorch.layers.rotary import (
 )
 from modelzoo.common.pytorch.layers.stacks import Transformer, TransformerDecoder, TransformerEncoder
 from modelzoo.device.kernels import linear_cross_entropy
+from modelzoo.device.kernels.layout import for_convolutions
 
 __all__ = [
     "MLP",
@@ -53,6 +54,7 @@ __all__ = [
     "YarnScaling",
     "create_initializer",
     "create_norm",
+    "for_convolutions",
     "get_activation",
     "linear_cross_entropy",
     "padding_mask",

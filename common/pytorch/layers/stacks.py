@@ -1,8 +1,10 @@
 """`torch.nn.TransformerEncoder`, `TransformerDecoder` and `Transformer`. Keyword extras go on to each layer."""
 
 import copy
+import math
 from typing import Any, Unpack
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -10,6 +12,8 @@ from modelzoo.common.pytorch.layers import checks
 from modelzoo.common.pytorch.layers.activations import Activation
 from modelzoo.common.pytorch.layers.blocks import LayerExtras, TransformerDecoderLayer, TransformerEncoderLayer
 from modelzoo.common.pytorch.layers.norms import create_norm
+from modelzoo.device.kernels.choice import kernels_for
+from modelzoo.device.kernels.chunked_loss import product_dtype
 from modelzoo.errors import ArgumentError
 
 
@@ -55,9 +59,22 @@ class TransformerEncoder(_Stack):
         is_causal: bool | None = None,
         **extras: Any,
     ) -> Tensor:
+        bias = extras.get("self_attn_position_bias")
+        if kernels_for(src).merged_masks and _can_merge(src, bias, src_key_padding_mask):
+            assert bias is not None and src_key_padding_mask is not None
+            hidden = src_key_padding_mask[:, None, None]
+            extras["self_attn_position_bias"] = bias.to(product_dtype(src)).masked_fill(hidden, -math.inf)
+            src_key_padding_mask = None
         return self._run(
             src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal), **extras
         )
+
+
+def _can_merge(src: Tensor, bias: Tensor | None, padding: Tensor | None) -> bool:
+    """Anything unusual is left to the layers, which check it."""
+    if bias is None or padding is None or src.dim() != 3 or bias.dim() < 3:
+        return False
+    return padding.dtype == torch.bool and padding.shape == src.shape[:2] and bias.shape[-1] == padding.shape[1]
 
 
 class TransformerDecoder(_Stack):

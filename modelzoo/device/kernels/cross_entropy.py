@@ -11,10 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from modelzoo.device.host import readable_copy
 from modelzoo.device.kernels.choice import kernels_for
 from modelzoo.device.kernels.chunked_loss import chunked_step, product_dtype, rows_at_once
+from modelzoo.device.kernels.products import add_product
 from modelzoo.device.kernels.registry import Rounder, kernel
 
+# Of a tile. Fewer rows slow the products down, and more take memory for little gain.
 ROWS, COLUMNS = 512, 2048
 
 LowRank = tuple[Tensor, Tensor]  # inputs [..., rank] and a weight [vocabulary, rank], whose product joins the logits
@@ -129,14 +132,13 @@ def linear_cross_entropy_step(
         return weight[index] if appended is None else torch.cat([weight[index], appended[index]], 1)
 
     loss, dhidden, dweight, dbias = _shapes(hidden, weight, bias, labels, shares, smoothing, appended, frozen)
-    dweight.zero_()
     vocabulary = len(weight)
     counted = shares.nonzero().flatten()  # padding costs nothing
     if not len(counted):
-        return loss, dhidden, dweight, dbias
+        return loss, dhidden, dweight.zero_(), dbias
     columns = [slice(start, start + COLUMNS) for start in range(0, vocabulary, COLUMNS)]
 
-    for rows in counted.split(ROWS):
+    for block, rows in enumerate(counted.split(ROWS)):
         h, label, share = hidden[rows], labels[rows], shares[rows]
         h_trained = h[:, frozen:]
         tiles, peaks, sums = [], [], []
@@ -152,7 +154,7 @@ def linear_cross_entropy_step(
         dh = torch.zeros_like(h)
         for part, tile, factor in zip(columns, tiles, (peak - normaliser).exp_().mul_(share), strict=True):
             dh.addcmul_(tile @ weight_rows(part), factor[:, None])
-            dweight[part].add_(tile.T @ (h_trained * factor[:, None]))  # not addmm_, which fast_products cannot take
+            add_product(dweight[part], tile.T, h_trained * factor[:, None], overwrite=not block)
             if bias is not None:
                 dbias[part].addmv_(tile.T, factor)
 
@@ -237,4 +239,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             dweight, dappended = dweight[:, : ctx.trained_columns], dweight[:, ctx.trained_columns :]
         gradients = (dhidden, dweight, dbias, None, None, None, dappended, None)
         wanted = zip(gradients, ctx.needs_input_grad, strict=True)
+        factor = readable_copy(grad)
+        if factor is not None and factor == 1:  # as for a whole batch, which is spared a pass over the table
+            return tuple(saved if needed else None for saved, needed in wanted)
         return tuple(saved * grad if needed and saved is not None else None for saved, needed in wanted)

@@ -48,6 +48,16 @@ def fast_products() -> Iterator[None]:
         _users.pop()
 
 
+def add_product(total: Tensor, a: Tensor, b: Tensor, overwrite: bool) -> None:
+    """`total += a @ b`, or with `overwrite` `total = a @ b`. MKL does either without a temporary, and oneDNN cannot."""
+    if not _takes(a, b):
+        total.addmm_(a, b, beta=int(not overwrite))
+    elif overwrite:
+        total.copy_(a @ b)
+    else:
+        total += a @ b
+
+
 def _takes(a: Tensor, b: Tensor) -> bool:
     if not _users or a.dim() != 2 or b.dim() != 2 or a.numel() * b.shape[1] < LEAST_MULTIPLIES:
         return False

@@ -21,6 +21,12 @@ from modelzoo.device.torch_internals import tree_leaves
 _MASKING_OPS, _MASK_BELOW = ("add", "masked_fill", "where"), -1e8
 
 
+def _extremes(tensor: Tensor) -> list[float]:
+    """The least and the greatest value, for which a GPU's host waits once."""
+    ends = tensor.aminmax()
+    return list(map(float, ends)) if tensor.is_cpu else torch.stack(ends).tolist()
+
+
 class Rounding:
     """With `mixed_dtype` None it rounds nothing, and only looks for the first inf or NaN."""
 
@@ -75,7 +81,7 @@ class Rounding:
         tally, scale = ledger.tally(self.layers[index], part), ledger.loss_scale if part == "backward" else 1.0
         self._saw_non_finite = False
         for chunk in chunks(tensor) if tensor.numel() else ():
-            low, high = map(float, chunk.aminmax())
+            low, high = _extremes(chunk)
             peak, nonzero = max(-low, high), int(chunk.count_nonzero()) if ledger.counts_flushes else 0
             if peak <= largest:
                 round_in_place(chunk, self.mixed_dtype)
@@ -103,7 +109,7 @@ class Rounding:
         """An inf that the op was given, such as a mask's, is not its doing."""
         if self.ledger.fault_in_step or (only_if_seen and not self._saw_non_finite):
             return
-        if all(map(math.isfinite, map(float, result.aminmax()))):
+        if all(map(math.isfinite, _extremes(result))):
             return
         part = "backward" if node.backward else "forward"
         given = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor | float)]
