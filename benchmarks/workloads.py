@@ -76,11 +76,20 @@ _UNET = {
 _MNIST = {"depth": 10, "hidden_size": 50, "activation_fn": "relu"}
 _BERT_BASE = _BERT | {"hidden_size": 768, "num_hidden_layers": 12, "num_heads": 12, "filter_size": 3072}
 _T5_BASE = _T5 | {"d_model": 768, "d_ff": 3072, "num_heads": 12, "encoder_num_hidden_layers": 12}
+_UNET_WIDE = _UNET | {"encoder_filters": [64, 128, 256, 512], "decoder_filters": [256, 128, 64]}
 _SMOLLM2, _LLAMA_1B = _llama(576, 30, 9, 3, 1536, 49152), _llama(2048, 16, 32, 8, 8192, 128256)
+
+
+def _masked(batch_size: int, predictions: int) -> dict[str, Any]:
+    return {"batch_size": batch_size, "max_predictions_per_seq": predictions}
 
 
 def _rows(batch_size: int, length: int) -> dict[str, Any]:
     return {"batch_size": batch_size, "max_sequence_length": length}
+
+
+def _images(batch_size: int) -> dict[str, Any]:
+    return {"batch_size": batch_size, "normalize_data_method": "zero_one"}
 
 
 def _spans(batch_size: int, source: int, target: int) -> dict[str, Any]:
@@ -91,18 +100,18 @@ ON_CPU = {
     "gpt_small": Workload("GPT small", "gpt2", _gpt(256, 4, 4), _rows(8, 256), speed=1.3, memory=0.6),
     "gpt2": Workload("GPT-2 124M", "gpt2", _gpt(768, 12, 12), _rows(2, 256), speed=1.15, memory=0.9),
     "llama": Workload("Llama 135M", "llama", _SMOLLM2, _rows(2, 256), speed=1.2, memory=0.9),
-    "bert": Workload("BERT", "bert", _BERT, {"batch_size": 16, "max_predictions_per_seq": 19}, speed=3.2, memory=0.7),
+    "bert": Workload("BERT", "bert", _BERT, _masked(16, 19), speed=3.2, memory=0.7),
     "t5": Workload("T5", "t5", _T5, _spans(16, 128, 32), speed=1.45, memory=0.9),
-    "unet": Workload("UNet", "unet", _UNET, {"batch_size": 4, "normalize_data_method": "zero_one"}, speed=1.1, memory=1.1),
+    "unet": Workload("UNet", "unet", _UNET, _images(4), speed=1.1, memory=1.1),
     "finetune": Workload("Packed fine-tuning", "llama", _SMOLLM2, {"batch_size": 2}, speed=2.0, length=512, task="finetune"),
     "fc_mnist": Workload("FC-MNIST", "fc_mnist", _MNIST, {"batch_size": 128}, steps=62, speed=14),
 }  # fmt: skip
 ON_GPU = {
     "gpt2_124m": Workload("GPT-2 124M", "gpt2", _gpt(768, 12, 12), _rows(8, 1024), steps=5, length=1024),
     "llama_1b": Workload("Llama 1B", "llama", _LLAMA_1B, _rows(2, 2048), steps=3, length=2048),
-    "bert_base": Workload("BERT-base", "bert", _BERT_BASE, {"batch_size": 32, "max_predictions_per_seq": 76}, steps=5, length=512),
+    "bert_base": Workload("BERT-base", "bert", _BERT_BASE, _masked(32, 76), steps=5, length=512),
     "t5_base": Workload("T5-base", "t5", _T5_BASE, _spans(8, 512, 128), steps=5, length=512),
-    "unet_wide": Workload("UNet", "unet", _UNET | {"encoder_filters": [64, 128, 256, 512], "decoder_filters": [256, 128, 64]}, {"batch_size": 64, "normalize_data_method": "zero_one"}, steps=5),
+    "unet_wide": Workload("UNet", "unet", _UNET_WIDE, _images(64), steps=5),
 }  # fmt: skip
 WORKLOADS = ON_CPU | ON_GPU
 WORKLOADS["gpt_tiny"] = Workload("Tiny GPT-2", "gpt2", _gpt(64, 2, 4, 1024), _rows(16, 64))
@@ -112,7 +121,7 @@ WORKLOADS["gpt2_large"] = Workload("GPT-2 large", "gpt2", _gpt(1280, 36, 20), _r
 def shrunk(work: Workload) -> Workload:
     """One layer and two rows, to rehearse a GPU's workload on a CPU."""
     sizes = {key: 1 for key in work.keys if key.endswith("num_hidden_layers")}
-    sizes |= {key: 1024 for key in work.keys if key.endswith("vocab_size")}
+    sizes |= {"vocab_size": 1024} if "vocab_size" in work.keys else {}
     lengths = {key: min(value, 128) for key, value in work.data.items() if key.endswith("sequence_length")}
     return work._replace(keys=work.keys | sizes, data=work.data | lengths | {"batch_size": 2}, steps=1, length=128)
 
