@@ -125,7 +125,8 @@ def test_unet_gets_channels_last_and_cudnns_trials():
                 lambda block, given: seen.append((given[0].stride(1), torch.backends.cudnn.benchmark))
             )
 
-    train("unet", steps=1, device="GPU", mode="train", cudnn_benchmark=True, callbacks=[Look()])
+    params = tiny("unet", "model.norm_layer=batchnorm2d", "model.norm_kwargs=null")
+    train("unet", params, 1, "GPU", mode="train", cudnn_benchmark=True, callbacks=[Look()])
     assert seen == [(1, True)] and not torch.backends.cudnn.benchmark
 
 

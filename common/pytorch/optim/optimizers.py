@@ -172,8 +172,10 @@ class Lion(PerWeight):
 
     def _update_together(self, weights: list[Tensor], grads: list[Tensor], states: list[State], group: State) -> None:
         means = _moments(states, "exp_avg", grads)
+        # Every op is element by element, and FSDP's tensors lack some of them.
+        weights, grads, means = (list(map(local_shard, tensors)) for tensors in (weights, grads, means))
         directions = foreach("lerp", means, grads, 1 - group["betas"][0])
-        foreach("sign_", [local_shard(direction) for direction in directions])  # a DTensor lacks this op
+        foreach("sign_", directions)
         foreach("mul_", weights, 1 - group["lr"] * group["weight_decay"])
         foreach("sub_", weights, directions, alpha=group["lr"])
         foreach("lerp_", means, grads, 1 - group["betas"][1])
