@@ -61,11 +61,6 @@ def against_peer(name: str, bench: Bench) -> Iterator[Measure]:
         "product": bench.peer("product", folder, 3),
     }
     ours, theirs, tuned, product = contest(contenders, bench.rounds).values()
-    if work.task == "finetune":  # the peer's time for as many real tokens as a step of ours has
-        tokens = json.loads((folder / "tokens.json").read_text())
-        for timing in (theirs, tuned):
-            timed = zip(timing.seconds, tokens["peer"][1:], strict=False)
-            timing.seconds = [seconds * tokens["ours"] / count for seconds, count in timed]
     yield ratio(f"{title}: speed, same allocator", tuned.seconds, ours.seconds, "higher", work.speed)
     yield ratio(f"{title}: speed", theirs.seconds, ours.seconds, "higher")
     yield _memory(f"{title}: memory", ours, theirs, work.memory)
@@ -78,6 +73,20 @@ def against_peer(name: str, bench: Bench) -> Iterator[Measure]:
     for who, timing in (("ours", ours), ("peer", theirs)):
         yield Measure(f"{title}: rate, {who}", rows / statistics.median(timing.seconds), "samples/s")
         yield Measure(f"{title}: peak, {who}", timing.peak_bytes / 1e9, "GB")
+
+
+def fine_tuning(bench: Bench) -> Iterator[Measure]:
+    """Both sides are timed by the real token. The peers take turns with us one at a time, as each needs over 10 GB."""
+    work, folder = WORKLOADS["finetune"], bench.folder("finetune")
+    tokens = json.loads((folder / "tokens.json").read_text())
+    for label, options, target in ((", same allocator", ["same_allocator"], work.speed), ("", [], None)):
+        contenders = {"ours": bench.ours("finetune"), "peer": bench.peer(work.model, folder, 1, *options)}
+        ours, theirs = contest(contenders, bench.rounds).values()
+        our_seconds = [seconds / tokens["ours"] for seconds in ours.seconds]
+        their_seconds = [seconds / count for seconds, count in zip(theirs.seconds, tokens["peer"][1:], strict=False)]
+        yield ratio(f"{work.title}: speed{label}", their_seconds, our_seconds, "higher", target)
+        yield _memory(f"{work.title}: memory{label}", ours, theirs)
+    yield Measure(f"{work.title}: rate, ours", 1 / statistics.median(our_seconds), "tokens/s")
 
 
 def own_run(script: Path, params: Path, bench: Bench) -> Iterator[Measure]:

@@ -17,6 +17,7 @@ from workloads import ON_CPU
 
 GROUPS: dict[str, Callable[[speed.Bench], Iterable[Measure]]] = {
     **{name: partial(speed.against_peer, name) for name in ON_CPU},
+    "finetune": speed.fine_tuning,
     "generation": speed.generation,
     "start_up": speed.start_up,
     "emulator": speed.emulator,

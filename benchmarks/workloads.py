@@ -103,7 +103,6 @@ ON_CPU = {
     "bert": Workload("BERT", "bert", _BERT, _masked(16, 19), speed=3.2, memory=0.7),
     "t5": Workload("T5", "t5", _T5, _spans(16, 128, 32), speed=1.45, memory=0.9),
     "unet": Workload("UNet", "unet", _UNET, _images(4), speed=1.1, memory=1.1),
-    "finetune": Workload("Packed fine-tuning", "llama", _SMOLLM2, {"batch_size": 2}, speed=2.0, length=512, task="finetune"),
     "fc_mnist": Workload("FC-MNIST", "fc_mnist", _MNIST, {"batch_size": 128}, steps=62, speed=14),
 }  # fmt: skip
 ON_GPU = {
@@ -114,6 +113,9 @@ ON_GPU = {
     "unet_wide": Workload("UNet", "unet", _UNET_WIDE, _images(64), steps=5),
 }  # fmt: skip
 WORKLOADS = ON_CPU | ON_GPU
+WORKLOADS["finetune"] = Workload(
+    "Packed fine-tuning", "llama", _SMOLLM2, {"batch_size": 2}, speed=2.0, length=512, task="finetune"
+)
 WORKLOADS["gpt_tiny"] = Workload("Tiny GPT-2", "gpt2", _gpt(64, 2, 4, 1024), _rows(16, 64))
 WORKLOADS["gpt2_large"] = Workload("GPT-2 large", "gpt2", _gpt(1280, 36, 20), _rows(1, 128))
 
@@ -187,6 +189,7 @@ def _padded_batches(packed: list[Any]) -> list[dict[str, Any]]:
             while start < len(ids) and (span := int(spans[start])):
                 records.append((ids[start : start + span + 1].long(), labels[start : start + span + 1]))
                 start += span + 1
+    records.sort(key=lambda record: record[0].tolist())  # whatever order the loader had
     random.Random(0).shuffle(records)
     batches = []
     for start in range(0, len(records), PEERS_RECORDS):

@@ -21,7 +21,10 @@ def _mallopt(setting: int, value: int) -> None:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing large blocks back between steps, only to fault them in again page by page."""
+    """Stop glibc from handing large blocks back between steps, only to fault them in again page by page.
+
+    Huge pages on top of this gain no speed, and take more memory.
+    """
     _mallopt(_M_MMAP_THRESHOLD, 1 << 30)
     _mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
 

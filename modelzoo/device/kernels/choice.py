@@ -21,6 +21,7 @@ class Kernels(NamedTuple):
     weights_at_once: int = 0  # elements that our optimizers step together. Single tensors stay in a CPU's cache.
 
 
+# On a CPU, RMSNorm and rotary positions work in cache, so torch's own ops are as fast as fewer passes would be.
 BY_DEVICE = {
     "cpu": Kernels(dropout=True, gelu=True, single_row=True, attention=True, key_tiles=True, loss="tiles"),
     "cuda": Kernels(merged_masks=True, channels_last=True, loss="chunks", weights_at_once=1 << 27),

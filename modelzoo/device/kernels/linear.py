@@ -10,7 +10,10 @@ LEAST_WEIGHTS = 1 << 19  # below this the extra ops cost more than they save
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`. The CPU's BLAS may give a single row only one thread, but gives a batch of them one each."""
+    """`F.linear`. The CPU's BLAS may give a single row only one thread, but gives a batch of them one each.
+
+    Splitting a product of many rows in the same way gains nothing.
+    """
     if torch.is_grad_enabled() or not kernels_for(x).single_row:
         return F.linear(x, weight, bias)
     width, threads = x.shape[-1], torch.get_num_threads()

@@ -2,7 +2,8 @@
 
 torch gives them to MKL, which is slower than oneDNN on AMD's cores with AVX-512. The switch sits under `mm` and
 `addmm`, so that backward passes, the emulator and a user's `nn.Linear` all get it, and graphs do not change. It goes
-by the CPU and the shapes, never by timing, because a resumed run must round as the first one did.
+by the CPU and the shapes, never by timing, because a resumed run must round as the first one did. On other CPUs
+oneDNN is up to twice as slow for some shapes and hardly faster for any.
 """
 
 import functools
