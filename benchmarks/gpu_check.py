@@ -18,7 +18,7 @@ from typing import Any
 
 import measures
 from measures import Measure, ratio
-from processes import HERE, Timing, contest, describe_machine, whole
+from processes import HERE, Timing, contest, describe_machine, end_contenders, whole
 from speed import Bench
 from workloads import ON_GPU, shrunk
 
@@ -141,6 +141,7 @@ def check(args: argparse.Namespace, bench: Bench, left: list[str]) -> None:
 
 def main() -> None:
     def run_out(*_: object) -> None:
+        end_contenders()
         raise OutOfTime
 
     args = arguments()

@@ -21,6 +21,15 @@ print(json.dumps({"torch": torch.__version__, "transformers": transformers.__ver
 """
 
 
+_started: list[subprocess.Popen[str]] = []
+
+
+def end_contenders() -> None:
+    """Also those that other threads are waiting for."""
+    for process in _started:
+        process.kill()
+
+
 @dataclass
 class Timing:
     seconds: list[float] = field(default_factory=list)  # for each round
@@ -78,6 +87,7 @@ def contest(contenders: dict[str, list[Any]], rounds: int, start_together: bool 
             )
             processes[name] = stack.enter_context(process)
             stack.callback(process.kill)
+            _started.append(process)
             if not start_together:
                 turn(name)
                 timings[name].ready_after = time.perf_counter() - began

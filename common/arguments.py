@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from modelzoo.errors import InputError, nearest
@@ -102,11 +103,19 @@ def _with_run_flags(parser: Parser) -> Parser:
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="override a key, such as model.dropout_rate=0"
     )
+    with suppress(argparse.ArgumentError):  # a script may have a --sweep of its own
+        about = "run each value, in a folder under model_dir; repeat it for a grid"
+        add(parser, "--sweep", action="append", metavar="KEY=A,B", help=about)
     add(parser, "--logging", metavar="LEVEL", help="DEBUG, INFO, WARNING or ERROR")
     add(parser, "--profile", action="store_true", help="trace a few steps and print where their time goes")
 
     loading = parser.add_argument_group("checkpoints")
-    add(loading, "--checkpoint_path", metavar="PATH", help="a checkpoint, or a Hugging Face model, to start from")
+    add(
+        loading,
+        "--checkpoint_path",
+        metavar="PATH",
+        help="a checkpoint, MODEL_DIR/best or a Hugging Face model, to start from",
+    )
     add(loading, "--load_checkpoint_states", metavar="STATES", help="`model` takes the weights only, from step 0")
     add(loading, "--disable_strict_checkpoint_loading", action="store_true", help="allow missing and unused weights")
     add(loading, "--lora_base", metavar="PATH", help=LORA_BASE_HELP)

@@ -6,11 +6,14 @@ Nothing heavy is imported until the flags have been parsed, so `--help` answers 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelzoo import console
-from modelzoo.common import input_analysis, plan_request, script_flags
+from modelzoo.common import input_analysis, plan_request, script_flags, sweep
 from modelzoo.common.trainer import Callback, Results
 from modelzoo.common.trainer.signals import Stopped, stop_requests
 from modelzoo.errors import InputError
@@ -21,6 +24,29 @@ if TYPE_CHECKING:
     from modelzoo.common.trainer.run_spec import RunSpec
 
 Code = tuple[Any, ...]  # the arguments of `ModelSpec.of`
+
+_intercepts: ContextVar[bool] = ContextVar("intercepts runs", default=False)
+
+
+class RunIntercepted(BaseException):
+    """Ends a script that was imported only for its model, where it would start a run."""
+
+    def __init__(self, model_fn: Any) -> None:
+        self.model_fn = model_fn
+
+
+@contextmanager
+def intercepting_runs() -> Iterator[None]:
+    token = _intercepts.set(True)
+    try:
+        yield
+    finally:
+        _intercepts.reset(token)
+
+
+def stop_if_intercepted(model_fn: Any) -> None:
+    if _intercepts.get():
+        raise RunIntercepted(model_fn)
 
 
 def run_command(
@@ -45,10 +71,32 @@ def run_command(
 def _run_tuned(
     load_code: Callable[[], Code], flags: dict[str, Any], own_flags: Mapping[str, Any], callbacks: Sequence[Callback]
 ) -> Results:
-    source, overrides = flags.pop("params"), flags.pop("set")
+    source, overrides, axes = flags.pop("params"), flags.pop("set"), flags.pop("sweep", None)
+    points = sweep.grid(axes, {**flags, **own_flags, **script_flags.take().given}) if axes else None
     with without_garbage_collection():
-        spec = _run_spec(load_code(), source, overrides, flags, own_flags)
+        code = load_code()
 
+    def spec_of(more_overrides: Sequence[str] = (), last_flags: Mapping[str, Any] = {}) -> RunSpec:
+        with without_garbage_collection():
+            return _run_spec(code, source, [*overrides, *more_overrides], flags, own_flags, last_flags)
+
+    if points is None:
+        return _execute_tuned(spec_of(), callbacks)
+    if input_analysis.requested.get() or plan_request.requested.get():
+        raise InputError(
+            "--sweep is for runs. Leave it out; `modelzoo plan` takes lists of its own, such as --batch_size A,B."
+        )
+    return sweep.sweep(points, _model_dir(source, overrides, flags), spec_of, _execute_tuned, callbacks)
+
+
+def _model_dir(source: Source, overrides: Sequence[str], flags: Mapping[str, Any]) -> Path:
+    from modelzoo.common.params.load import read_params
+
+    given = read_params(source, overrides, {**flags, **script_flags.take().given})["runconfig"].get("model_dir")
+    return Path(str(given or "model_dir")).expanduser()
+
+
+def _execute_tuned(spec: RunSpec, callbacks: Sequence[Callback]) -> Results:
     from modelzoo.device.kernels import fast_products
     from modelzoo.device.lazy_dynamo import lazy_dynamo
 
@@ -74,8 +122,14 @@ def run_in_library(
 
 
 def _run_spec(
-    code: Code, source: Source, overrides: Sequence[str], flags: Mapping[str, Any], own_flags: Mapping[str, Any]
+    code: Code,
+    source: Source,
+    overrides: Sequence[str],
+    flags: Mapping[str, Any],
+    own_flags: Mapping[str, Any],
+    last_flags: Mapping[str, Any] = {},
 ) -> RunSpec:
+    """`last_flags` win over all others."""
     from modelzoo.common.model_spec import ModelSpec
     from modelzoo.common.trainer.run_spec import resolve, translate
 
@@ -85,7 +139,7 @@ def _run_spec(
             *overrides,
             "model.mixed_precision=false" if precision == "float32" else f"model.fp16_type={precision}",
         ]
-    flags = {**flags, **before_script}
+    flags = {**flags, **before_script, **last_flags}
     if input_analysis.requested.get():
         flags = {
             **flags,

@@ -28,6 +28,10 @@ def checksum(data: bytes | memoryview) -> str:
     return f"{zlib.crc32(data):08x}"
 
 
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / f"checkpoint_{step}.mdl"
+
+
 def checkpoints_in(folder: Path) -> list[Path]:
     """Oldest first, by the step in the name: times change when a file is copied."""
     matches = (re.fullmatch(r"checkpoint_(\d+)\.mdl", path.name) for path in folder.glob("checkpoint_*.mdl"))

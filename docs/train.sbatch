@@ -11,12 +11,14 @@
 
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
+# torchrun passes the signal on, and gives the ranks this long to finish their step and save. Older ones give 30 seconds.
+if torchrun --help | grep -- --shutdown-timeout >/dev/null; then grace=(--shutdown-timeout 270); fi
+
 # In Slurm 22.05 to 23.11 srun does not inherit --cpus-per-task.
-# torchrun passes the signal on, and gives the ranks this long to finish their step and save.
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
     torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" --max-restarts 3 \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$head:${PORT:-29500}" \
-    --signals-to-handle SIGTERM,SIGINT,SIGUSR1 --shutdown-timeout 270 "$@" &
+    --signals-to-handle SIGTERM,SIGINT,SIGUSR1 "${grace[@]}" "$@" &
 step=$!
 
 # Slurm warns this script five minutes before the limit. The requeued job resumes from the checkpoint.

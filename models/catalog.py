@@ -1,5 +1,6 @@
 """The reference models and their shipped params files. A new model is a folder, and a line in `CATALOG`."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,6 +65,15 @@ def model_folder(name: str) -> ModelFolder:
     if name not in CATALOG:
         raise InputError(f"There is no model {name!r}. {suggest(name, MODELS)}")
     return ModelFolder(_ROOT / "models" / (CATALOG[name].code or name))
+
+
+def find_model(name: str | os.PathLike[str]) -> ModelFolder:
+    """A reference model by its name, or else a user's folder."""
+    if isinstance(name, str) and name in MODELS:
+        return model_folder(name)
+    if not Path(name).expanduser().exists():
+        raise InputError(f"There is no model or folder {os.fspath(name)!r}. {suggest(os.fspath(name), MODELS)}")
+    return ModelFolder(Path(name))
 
 
 def shipped_params(name: str) -> dict[str, Path]:

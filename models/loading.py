@@ -27,6 +27,7 @@ from modelzoo.common.trainer.starting import start_at
 from modelzoo.console import log
 from modelzoo.errors import InputError
 from modelzoo.models.catalog import model_folder
+from modelzoo.models.own_code import model_fn_in
 from modelzoo.models.recognition import model_name
 
 
@@ -45,9 +46,12 @@ def open_source(source: str) -> Checkpoint | Foreign:
 
 
 def open_model(
-    source: str, params: Source | None = None, model_fn: ModelFn | None = None, lora_base: str | None = None
+    source: str, params: Source | None = None, model_fn: ModelFn | str | None = None, lora_base: str | None = None
 ) -> Opened:
+    """A `model_fn` that is text names the user's folder or script."""
     stored, given = open_source(source), _given_params(params)
+    if isinstance(model_fn, str):
+        model_fn = model_fn_in(model_fn)
     base = _stored_params(stored, has_others=bool(given))
     merged = {**base, **plain(given)}
     merged["model"] = {**base.get("model", {}), **plain(given.get("model", {}))}

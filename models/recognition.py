@@ -36,7 +36,9 @@ def model_name(source: Checkpoint | Foreign, section: Mapping[str, Any]) -> str:
     if isinstance(source, Checkpoint):
         code = source.state("run", "code") or ""
         if not code.startswith("modelzoo.models."):
-            raise InputError(f"{source.path} was made by your own code. Name it: model_fn= in Python, or --model DIR.")
+            raise InputError(
+                f"{source.path} was made by your own code. Name its folder or script: model_fn= in Python, or --model PATH."
+            )
         return code.removeprefix("modelzoo.models.").removesuffix(".model").replace(".", "/")
     return _hugging_face_name(source) if source.kind == "hugging_face" else _vendor_name(source, section)
 

@@ -52,6 +52,13 @@ def set_level(level: str) -> None:
     _console.setLevel(level.upper())
 
 
+def aligned(rows: list[list[str]]) -> str:
+    """A table as lines of text. A cell may be a user's text, so what a terminal would act on is spelt out."""
+    rows = [["".join(one if one.isprintable() else repr(one)[1:-1] for one in cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 @contextmanager
 def progress(title: str, total: int | None, done: int = 0, *, lines: bool = False) -> Iterator[Callable[..., None]]:
     """Yield `update(done, note="")`. A terminal gets a live bar; with `lines`, a pipe gets a line now and then."""

@@ -28,6 +28,10 @@ class RunError(ModelZooError, RuntimeError):
     """The input was well formed, but the run failed or the model does not compile."""
 
 
+class Diverged(RunError):
+    """The loss or a weight is no longer finite."""
+
+
 class ArgumentError(ValueError):
     """A wrong argument to a layer, schedule or metric. A caller that knows it by another name can say so."""
 

@@ -17,11 +17,13 @@ from modelzoo.common.checkpoints.file import Checkpoint, Layout, bytes_of, write
 from modelzoo.common.mdl_file import DamagedCheckpoint
 from modelzoo.console import log
 from modelzoo.device.ranks import Ranks
-from modelzoo.device.shards import first_own_row, local_shard
+from modelzoo.device.shards import first_own_row, is_whole, local_shard
 from modelzoo.errors import RunError
 from modelzoo.files import atomic, sync
 
 _POLYNOMIAL = 0xEDB88320  # CRC-32's, with x^0 in the highest bit
+
+Check = Callable[[Tensor, Tensor], None]  # is given a tensor and this rank's values of it, and may raise `RunError`
 
 
 class Piece(NamedTuple):
@@ -37,7 +39,10 @@ class _Abandoned(Exception):
 
 
 def verify_together(checkpoint: Checkpoint, ranks: Ranks) -> None:
-    """Each rank checks about the same number of bytes. If one finds damage, all raise."""
+    """Each rank checks about the same number of bytes. If one finds damage, all raise.
+
+    The file must be one that all ranks share, and not a copy on each node.
+    """
     sizes = {name: math.prod(shape) for name, (_, shape, _) in checkpoint.header["tensors"].items()}
     loads, damage = [0] * ranks.size, ""
     try:
@@ -54,85 +59,85 @@ def verify_together(checkpoint: Checkpoint, ranks: Ranks) -> None:
 
 
 def write_together(
-    path: Path,
-    tensors: dict[str, Tensor],
-    description: dict[str, Any],
-    ranks: Ranks,
-    check: Callable[[Tensor, Tensor], None],
+    path: Path, tensors: dict[str, Tensor], description: dict[str, Any], ranks: Ranks, check: Check
 ) -> bool:
-    """Whether the file was written. If not, nothing has changed, and the first rank can try alone and say what is wrong.
-
-    `check` is given each tensor and the values that this rank has of it, and may raise `RunError`.
-    """
+    """Whether the file was written. If not, nothing has changed, and the first rank can try alone and say what is wrong."""
+    if ranks.max(int(not all(first_own_row(tensor) is not None or is_whole(tensor) for tensor in tensors.values()))):
+        return False  # such as a callback's sum over a sharded weight, of which each rank has a part
+    failed = False
     try:
         if ranks.leads:
-            _lead(path, tensors, description, ranks, check)
+            layout = Layout(tensors, description)
+            with atomic(path) as partial:
+                _write_header(partial, layout, _write_shares(ranks, (partial, layout), tensors, check))
         else:
-            _write_share(ranks, None, tensors, check)
+            _write_shares(ranks, None, tensors, check)
     except (_Abandoned, OSError) as error:
         log.info("The ranks cannot write %s together, so the first tries alone: %s", path, error)
-        return not ranks.max(1)
-    return not ranks.max(0)
+        failed = True
+    return not ranks.max(int(failed))
 
 
-def _lead(
-    path: Path,
-    tensors: dict[str, Tensor],
-    description: dict[str, Any],
-    ranks: Ranks,
-    check: Callable[[Tensor, Tensor], None],
-) -> None:
-    layout = Layout(tensors, description)
-    with atomic(path) as partial:
-        pieces = _write_share(ranks, (partial, layout.offsets()), tensors, check)
-        for name, own in pieces.items():
-            layout.checksums[name] = f"{functools.reduce(_joined, sorted(own)).crc:08x}"
-        with partial.open("r+b") as file:
-            file.write(layout.header())
-
-
-def _write_share(
-    ranks: Ranks,
-    target: tuple[Path, dict[str, int]] | None,
-    tensors: dict[str, Tensor],
-    check: Callable[[Tensor, Tensor], None],
-) -> dict[str, list[Piece]]:
-    """The first rank gives the `target`, and writes what is not sharded. Returns all ranks' pieces of each tensor."""
+def _write_shares(
+    ranks: Ranks, target: tuple[Path, Layout] | None, tensors: dict[str, Tensor], check: Check
+) -> list[list[Piece]]:
+    """Only the first rank has the `target`, and it also writes what is not sharded. Returns each rank's pieces."""
     sharded = [name for name in write_order(tensors) if first_own_row(tensors[name]) is not None]
-    own = sharded + [name for name in tensors if name not in sharded and ranks.leads]
+    offsets = target[1].offsets() if target else {}
+    partial, sharded_offsets = _on_all(
+        ranks, lambda: target and [_created(target[0]), [offsets[name] for name in sharded]]
+    )[0]
+    offsets |= zip(sharded, sharded_offsets, strict=True)
 
-    def create() -> Any:
-        if target:
-            target[0].touch()
-            return str(target[0].resolve()), [target[1][name] for name in own]
+    own = [(tensors[name], offset) for name, offset in offsets.items()]
+    written = [[Piece(*one) for one in pieces] for pieces in _on_all(ranks, lambda: _write(partial, own, check))]
+    _on_all(ranks, lambda: _read_back(partial, written[ranks.rank]))
+    return written
 
-    def write() -> list[Piece]:
-        pieces = []
-        with open(partial, "r+b") as file:
-            for name, offset in zip(own, offsets, strict=False):
-                tensor = tensors[name]
-                values = local_shard(tensor.detach()).cpu()
-                check(tensor, values)
-                data = bytes_of(values)
-                offset += (first_own_row(tensor) or 0) * math.prod(tensor.shape[1:]) * tensor.element_size()
-                file.seek(offset)
-                file.write(data)
-                pieces.append(Piece(offset, data.nbytes, zlib.crc32(data)))
-            sync(file)
-        return pieces
 
-    def read_back() -> None:
-        """NFS may let two machines' writes to one page overwrite each other."""
-        with open(partial, "rb") as file:
-            for offset, size, crc in written[ranks.rank]:
-                file.seek(offset)
-                if zlib.crc32(file.read(size)) != crc:
-                    raise OSError("the file system has lost a write")
+def _created(path: Path) -> str:
+    path.touch()
+    return str(path.resolve())
 
-    partial, offsets = _on_all(ranks, create)[0]
-    written = _on_all(ranks, write)
-    _on_all(ranks, read_back)
-    return {name: [Piece(*one[place]) for one in written if place < len(one)] for place, name in enumerate(own)}
+
+def _write(path: str, placed: list[tuple[Tensor, int]], check: Check) -> list[Piece]:
+    """This rank's rows of each tensor, given where the whole of it starts."""
+    pieces = []
+    with open(path, "r+b") as file:
+        for tensor, start in placed:
+            values = local_shard(tensor.detach()).cpu()
+            check(tensor, values)
+            data = bytes_of(values)
+            offset = start + (first_own_row(tensor) or 0) * math.prod(tensor.shape[1:]) * tensor.element_size()
+            file.seek(offset)
+            file.write(data)
+            pieces.append(Piece(offset, data.nbytes, zlib.crc32(data)))
+        sync(file)
+    return pieces
+
+
+def _read_back(path: str, pieces: list[Piece]) -> None:
+    """NFS may let two machines' writes to one page overwrite each other."""
+    with open(path, "rb") as file:
+        for offset, size, crc in pieces:
+            file.seek(offset)
+            if zlib.crc32(file.read(size)) != crc:
+                raise OSError("the file system has lost a write")
+
+
+def _write_header(path: Path, layout: Layout, written: list[list[Piece]]) -> None:
+    """Each tensor's checksum is joined from those of the pieces, which must cover it exactly."""
+    by_offset = {piece.offset: piece for pieces in written for piece in pieces if piece.size}
+    for name, start in layout.offsets().items():
+        first, end = layout.entries[name]["data_offsets"]
+        whole = Piece(start, 0, zlib.crc32(b""))
+        while whole.size < end - first and (piece := by_offset.get(start + whole.size)):
+            whole = _joined(whole, piece)
+        if whole.size != end - first:
+            raise _Abandoned(f"their shards do not make up {name}")
+        layout.checksums[name] = f"{whole.crc:08x}"
+    with path.open("r+b") as file:
+        file.write(layout.header())
 
 
 def _on_all(ranks: Ranks, work: Callable[[], Any]) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from modelzoo.common.best import Goal
 from modelzoo.common.params.section import Count, Invalid, Positive, Section
 
 Mode = Literal["train", "eval", "train_and_eval", "eval_all", "predict", "analyze_input"]
@@ -47,6 +48,10 @@ class RunConfig(Section):
     """Steps between checkpoints. One is always written at the end."""
     max_checkpoints: Positive | None = None
     """Keep only this many of the newest."""
+    keep_best: Annotated[str, Field(min_length=1)] | None = None
+    """A metric, whose [best checkpoint](experiments.md#keeping-the-best) is kept too, as in `loss` or `my_score:max`."""
+    early_stopping_patience: Positive | None = None
+    """Stop after so many evaluations in a row that do not improve on the best `keep_best`, or else on the best loss."""
     save_initial_checkpoint: bool = False
     """Save before the first step too."""
     autoload_last_checkpoint: bool = True
@@ -113,6 +118,13 @@ class RunConfig(Section):
             raise ValueError(f"expected a whole number of steps, or a share above 0 and up to 1.0, got {value}.")
         return int(value) if value and value > 1 else value
 
+    @field_validator("keep_best")
+    @classmethod
+    def _goal(cls, value: str | None) -> str | None:
+        if value is not None:
+            Goal.parse(value)
+        return value
+
     @field_validator("load_checkpoint_states")
     @classmethod
     def _states(cls, value: str) -> str:
@@ -133,6 +145,10 @@ class RunConfig(Section):
     @property
     def folder(self) -> Path:
         return Path(self.model_dir).expanduser()
+
+    @property
+    def goal(self) -> Goal | None:
+        return Goal.parse(self.keep_best or "loss") if self.keep_best or self.early_stopping_patience else None
 
     @property
     def states(self) -> set[str]:

@@ -24,10 +24,11 @@ INIT_PARTS = {
     "loop": _under(
         "runconfig", "max_steps", "num_steps", "num_epochs", "steps_per_epoch", "eval_steps", "eval_frequency"
     )
+    | _under("runconfig", "early_stopping_patience")
     | _under("optimizer", "grad_accum_steps"),
     "checkpoint": {"steps": "runconfig.checkpoint_steps"}
     | _under("runconfig", "save_initial_checkpoint", "autoload_last_checkpoint", "disable_strict_checkpoint_loading")
-    | _under("runconfig", "max_checkpoints", "checkpoint_name", "checkpoint_root", "strict_version"),
+    | _under("runconfig", "max_checkpoints", "keep_best", "checkpoint_name", "checkpoint_root", "strict_version"),
     "logging": {"log_level": "runconfig.logging"}
     | _under("runconfig", "log_steps", "wsc_log_level", "enable_act_frequency"),
     "precision": {"enabled": "model.mixed_precision", "fp16_type": "model.fp16_type"}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from modelzoo.common.checkpoints import Checkpoint, file, masks
 from modelzoo.common.checkpoints.weights import layout_of, load_weights, some, stored_layout
+from modelzoo.common.mdl_file import checkpoint_path
 from modelzoo.common.trainer import saving
 from modelzoo.common.trainer.callbacks import Callback, callback_names
 from modelzoo.common.trainer.edits import Edits, reshaped_by_callbacks
@@ -15,10 +16,9 @@ from modelzoo.common.trainer.optimization import CALLBACKS_OWN, Optimization
 from modelzoo.common.trainer.run import Loaded, Run
 from modelzoo.common.trainer.sparsity import SparseTraining
 from modelzoo.common.trainer.splitting import ROWS_AT_ONCE
-from modelzoo.common.trainer.starting import checkpoint_path
 from modelzoo.common.trainer.state import CallbackStates, OptimizerState, RandomState, Stateful
 from modelzoo.console import log
-from modelzoo.errors import InputError, RunError
+from modelzoo.errors import Diverged, InputError
 
 # Whether callbacks have seen the evaluation at a checkpoint's step; None if there is none for them to see.
 EvaluationStatus = Literal["owed", "seen"] | None
@@ -129,7 +129,7 @@ class Checkpointing:
 
         def check_weight(name: str, value: Tensor) -> None:
             if config.check_loss_values and value.numel() and not all(end.isfinite() for end in value.aminmax()):
-                raise RunError(f"{name} is not finite after step {step}, so nothing was saved. {advice()}")
+                raise Diverged(f"{name} is not finite after step {step}, so nothing was saved. {advice()}")
 
         if run.device.ranks.leads and not self.is_saved(step):
             saving.set_aside_damaged(path)

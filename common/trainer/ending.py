@@ -81,7 +81,6 @@ def finished_results(
         log.info("The run finished before these params changed:%s", changes.listed(changed))
     if checkpoint.state("run", "callbacks") not in (None, callback_names(callbacks)):
         log.warning("The run finished with other callbacks. To train with these, choose another --model_dir.")
-    log.info("Nothing to do: %s is at step %d of %d. Raise --max_steps to train on.", checkpoint.path, start.step, last)
     return Results(spec.model_dir, start.step, metrics=metrics or {}, checkpoint=checkpoint.path)
 
 

@@ -19,9 +19,10 @@ from modelzoo.common.trainer.checkpointing import Checkpointing, EvaluationStatu
 from modelzoo.common.trainer.compiling import workload
 from modelzoo.common.trainer.ending import forget_last_evaluation, owed_evaluation, write_last_evaluation
 from modelzoo.common.trainer.evaluation import Evaluator, summed_metrics
+from modelzoo.common.trainer.keeping_best import BestKeeper
 from modelzoo.common.trainer.optimization import Optimization
 from modelzoo.common.trainer.profile import Profile
-from modelzoo.common.trainer.reporter import Reporter
+from modelzoo.common.trainer.reporter import Interval, Reporter
 from modelzoo.common.trainer.results import recorded_evaluation
 from modelzoo.common.trainer.run import Loaded, Run
 from modelzoo.common.trainer.signals import stop_requests
@@ -32,7 +33,7 @@ from modelzoo.common.trainer.stream import BatchStream
 from modelzoo.console import log, progress
 from modelzoo.device import Workload
 from modelzoo.device.host import discarding_host_calls
-from modelzoo.errors import InputError, RunError
+from modelzoo.errors import Diverged, InputError, RunError
 
 
 class Trainer:
@@ -70,13 +71,14 @@ class Trainer:
         others: dict[str, Stateful] = {"grad_scaler": self.stepper.loss_scale, "dataloader": self.stream}
         self.checkpointing = Checkpointing(run, loaded, self.optimization, callbacks, others, self.sparse)
         self.checkpointing.restore()
+        self.best = BestKeeper(run)
         self.profile = Profile(run.spec.model_dir, self.config.profile and self.device.ranks.leads)
 
         self._stopping = False
         self._hooks_have_run = False  # since the last step
         self._evaluation: EvaluationStatus = None  # of this step
         self._unchecked_losses: list[tuple[int, Tensor]] = []
-        self._rows, self._seconds = 0, 0.0  # since the last log line
+        self._interval = Interval()  # since the last log line
 
     @property
     def step(self) -> int:
@@ -142,8 +144,7 @@ class Trainer:
                 self._check_loss(loss, wait=logs)
                 if logs:
                     float(loss)  # wait for a GPU, or the rate would be that of queueing its work
-                self._rows += sum(batch.rows for batch in batches)
-                self._seconds += time.perf_counter() - began
+                self._interval.add_step(batches, time.perf_counter() - began)
                 if logs:
                     self.log(loss, values, collected)
                 if listeners(self.callbacks, "on_step_end"):
@@ -162,6 +163,7 @@ class Trainer:
                     self.evaluate(requests)
             if self._stopping and self.step > self.run.start.step:
                 self.save()
+                self.best.note_regular_save(self.step)
         self._end()
 
     def train_step(self, batches: list[Batch]) -> tuple[Tensor, dict[str, Tensor]]:
@@ -199,21 +201,27 @@ class Trainer:
         return loss
 
     def log(self, loss: Tensor, values: dict[str, Tensor], collected: list[summaries.Summary]) -> None:
-        own = torch.tensor([float(loss), self._rows], dtype=torch.float64)
-        total, rows = self.device.ranks.sum(own).tolist()
+        interval, self._interval = self._interval, Interval()
+        own = torch.tensor([float(loss), interval.rows, interval.tokens], dtype=torch.float64)
+        total, rows, tokens = self.device.ranks.sum(own).tolist()
         rate = self.optimization.logged_rate(self.step - 1)
-        numbers = {"loss": total, "lr": rate, "samples_per_sec": rows / self._seconds}
+        numbers = {"loss": total, "lr": rate, "samples_per_sec": rows / interval.seconds}
         numbers |= {name: float(value) for name, value in values.items()}
-        self._rows, self._seconds = 0, 0.0
+        amounts = {"samples_per_step": rows / interval.steps} | (
+            {"tokens_per_step": tokens / interval.steps} if tokens else {}
+        )
         details = self.device.statistics()
         if self.sparse:
             details |= self.device.updater.transform_statistics()
             numbers |= {name: details[name] for name in ("sparsity/target", "sparsity/actual")}
             self.sparse.check_actual(details)
-        self._notify("on_log", self.reporter.record("train", self.step, numbers, collected, details))
+        self._notify("on_log", self.reporter.record("train", self.step, numbers, collected, details, amounts=amounts))
 
     def evaluate(self, requests: list[int], records: bool = True) -> None:
         metrics = self.evaluator.evaluate(self.step, requests, records=records)
+        if metrics is not None:
+            self.best.observe(self.step, metrics, self.checkpointing.is_saved(self.step), self.save)
+            self._stopping |= self.best.is_exhausted
         is_saved = self.checkpointing.is_saved(self.step)
         if metrics is not None and is_saved and self.device.ranks.leads:
             write_last_evaluation(self.run.spec, self.run.inputs, self.step, metrics)
@@ -235,6 +243,7 @@ class Trainer:
 
     def _begin(self) -> None:
         self.reporter.rewind(self.step)
+        self.best.start_at(self.step)
         if self.step < self.last_step and self.device.ranks.leads:
             forget_last_evaluation(self.run.spec)
         with self.stepper.host_access() if self.callbacks else nullcontext():
@@ -264,7 +273,7 @@ class Trainer:
         self._evaluation = resumed.state("run", "evaluation")
         if owed.to_callbacks and listeners(self.callbacks, "on_eval_end"):
             self._evaluation = "owed"
-        if owed.to_records or self._evaluation == "owed":
+        if owed.to_records or self._evaluation == "owed" or (is_due and self.best.lacks(self.step)):
             self.evaluate(requests, owed.to_records)
 
     def _end(self) -> None:
@@ -272,6 +281,7 @@ class Trainer:
             shown = ", ".join(f"{name} {value:.5g}" for name, value in metrics.items())
             log.info("Metrics over the training steps: %s", shown)
             self.reporter.scalars("train", self.step, metrics)
+        self.best.report()
         self._notify("on_train_end")
 
     def _notify(self, hook: str, *args: object) -> None:
@@ -298,7 +308,7 @@ class Trainer:
         self._unchecked_losses = []
         for step, value in zip(steps, self.device.ranks.sum(torch.stack(losses).cpu()).tolist(), strict=True):
             if not math.isfinite(value):
-                raise RunError(f"The loss is {value} at step {step}, so the run stops. {self._advice()}")
+                raise Diverged(f"The loss is {value} at step {step}, so the run stops. {self._advice()}")
 
     def _advice(self) -> str:
         kept = f"{self.checkpoint} is intact." if self.checkpoint else "No checkpoint had been written."

@@ -71,7 +71,8 @@ class LoraTraining:
         if not isinstance(source, Checkpoint) or path not in checkpoints_in(path.parent):
             return True
         ranks = self.device.ranks
-        is_marked = ranks.max(int(ranks.leads and protect_from_pruning(path, self.spec.model_dir)))
+        reason = f"is the base of the LoRA run in {self.spec.model_dir.resolve()}"
+        is_marked = ranks.max(int(ranks.leads and protect_from_pruning(path, reason)))
         if is_marked or not source.params.get("runconfig", {}).get("max_checkpoints"):
             return True
         log.warning(

@@ -21,6 +21,7 @@ from modelzoo.common.trainer.ending import finished_results, last_step
 from modelzoo.common.trainer.evaluation import Evaluator
 from modelzoo.common.trainer.input_rate import analyze_input
 from modelzoo.common.trainer.inputs import Inputs, open_inputs
+from modelzoo.common.trainer.keeping_best import has_stopped_early
 from modelzoo.common.trainer.loop import Trainer
 from modelzoo.common.trainer.prediction import predict
 from modelzoo.common.trainer.reporter import Reporter
@@ -65,8 +66,13 @@ def execute(spec: RunSpec, callbacks: Sequence[Callback]) -> Results:
 def _train(
     spec: RunSpec, device: Device, start: Start, seed: int, inputs: Callable[[], Inputs], callbacks: Sequence[Callback]
 ) -> Results:
-    last = last_step(spec, start, inputs)
+    stopped_early = has_stopped_early(spec, start, inputs)
+    last = start.step if stopped_early else last_step(spec, start, inputs)
     if finished := finished_results(spec, start, seed, last, inputs, callbacks):
+        done, remedy = f"is at step {start.step} of {last}", "--max_steps"
+        if stopped_early:
+            done, remedy = "is where the run stopped early", "runconfig.early_stopping_patience"
+        log.info("Nothing to do: %s %s. Raise %s to train on.", finished.checkpoint, done, remedy)
         return finished
     with _reporting(spec, device) as reporter:
         run = build_run(spec, device, start, seed, inputs)

@@ -2,7 +2,8 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -10,8 +11,10 @@ from urllib.parse import quote
 import numpy as np
 import torch
 
+from modelzoo.common.curves import OTHER_WEIGHTS
 from modelzoo.common.pytorch.summaries import Summary
-from modelzoo.common.trainer.results import OTHER_WEIGHTS, read_records, without_nan
+from modelzoo.common.trainer.batches import Batch
+from modelzoo.common.trainer.results import read_records, without_nan
 from modelzoo.console import log
 from modelzoo.files import atomic, write_text
 
@@ -25,6 +28,24 @@ def describe(record: dict[str, Any]) -> str:
     numbers = {name: value for name, value in record.items() if name not in ("mode", "step") and value is not None}
     shown = (f"{name.replace('_per_sec', '/s')} {value:{_FORMATS.get(name, '.5g')}}" for name, value in numbers.items())
     return f"{record['mode']:<5} step {record['step']}  " + "  ".join(shown)
+
+
+@dataclass
+class Interval:
+    """This rank's training between two log lines."""
+
+    steps: int = 0
+    rows: int = 0
+    tokens: int = 0  # the positions of `input_ids`, with their padding, as a plan counts them
+    seconds: float = 0.0
+
+    def add_step(self, batches: Sequence[Batch], seconds: float) -> None:
+        self.steps += 1
+        self.seconds += seconds
+        for data, rows in batches:
+            self.rows += rows
+            if rows and isinstance(data, Mapping) and isinstance(ids := data.get("input_ids"), torch.Tensor):
+                self.tokens += ids.numel()
 
 
 class Reporter:
@@ -64,8 +85,9 @@ class Reporter:
         summaries: Sequence[Summary] = (),
         details: dict[str, float] = {},
         other_weights: str | None = None,
+        amounts: dict[str, float] = {},
     ) -> dict[str, Any]:
-        """Log one step or evaluation. `details` go to TensorBoard alone.
+        """Log one step or evaluation. `details` go to TensorBoard alone, and `amounts` to `metrics.jsonl` alone.
 
         `other_weights` names weights that are not the folder's own, whose results stay out of its curves.
         """
@@ -81,7 +103,7 @@ class Reporter:
             return record
 
         log.info("%s", describe(record))
-        line = record | without_nan(values) | ({OTHER_WEIGHTS: other_weights} if other_weights else {})
+        line = record | without_nan(amounts | values) | ({OTHER_WEIGHTS: other_weights} if other_weights else {})
         with (self.model_dir / "metrics.jsonl").open("a") as file:
             file.write(json.dumps(line) + "\n")
         curves = f"{mode}_other" if other_weights else mode

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from modelzoo.common.best import best_checkpoint
 from modelzoo.common.checkpoints import file
 from modelzoo.common.checkpoints.base import Base
 from modelzoo.common.checkpoints.shares import write_together
@@ -94,18 +95,23 @@ def set_aside_damaged(path: Path) -> None:
 
 
 def prune(newest: Path, keep: int) -> None:
-    """Delete all but the `keep` checkpoints that end with `newest`. Any later ones are damaged, and stay as evidence."""
-    paths = checkpoints_in(newest.parent)
+    """Delete all but the best, and the `keep` that end with `newest`. Any later ones are damaged, and stay as evidence."""
+    paths, best = checkpoints_in(newest.parent), best_checkpoint(newest.parent)
     up_to_newest = paths[: paths.index(newest) + 1]
     for path in up_to_newest[:-keep]:
-        if not _keep_marker(path).exists():
-            path.unlink()
+        if path != best:
+            delete_unless_protected(path)
 
 
-def protect_from_pruning(path: Path, needed_by: Path) -> bool:
-    """Leave a note beside a checkpoint that another run depends on. Returns whether it is there."""
+def delete_unless_protected(path: Path) -> None:
+    if not _keep_marker(path).exists():
+        path.unlink(missing_ok=True)
+
+
+def protect_from_pruning(path: Path, reason: str) -> bool:
+    """Leave a note beside a checkpoint that must stay. Returns whether it is there."""
     marker = _keep_marker(path)
-    line = f"{path.name} is the base of the LoRA run in {needed_by.resolve()}, so max_checkpoints does not delete it.\n"
+    line = f"{path.name} {reason}, so max_checkpoints does not delete it.\n"
     with suppress(OSError), marker.open("a+", encoding="utf-8") as notes:
         notes.seek(0)
         if line not in notes.readlines():

@@ -4,20 +4,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelzoo.common.best import resolve_best
 from modelzoo.common.checkpoints import Checkpoint, DamagedCheckpoint
 from modelzoo.common.checkpoints.file import is_ours
 from modelzoo.common.checkpoints.shares import verify_together
-from modelzoo.common.mdl_file import checkpoints_in
+from modelzoo.common.mdl_file import checkpoint_path, checkpoints_in
 from modelzoo.common.params.runconfig import STATES, RunConfig
 from modelzoo.console import log
 from modelzoo.device.ranks import Ranks
 from modelzoo.errors import InputError
 
 ALONE = Ranks()
-
-
-def checkpoint_path(folder: Path, step: int) -> Path:
-    return folder / f"checkpoint_{step}.mdl"
 
 
 def newest_good(folder: Path, ranks: Ranks = ALONE) -> Checkpoint | None:
@@ -64,13 +61,11 @@ class Start:
         return self.source.path.resolve() == checkpoint_path(folder, self.source.step).resolve()
 
 
-def start_at(name: str, states: set[str], ranks: Ranks = ALONE) -> Start:
-    path = Path(name).expanduser()
-    checkpoint = newest_good(path, ranks) if path.is_dir() else None
+def start_at(name: str, states: set[str]) -> Start:
+    path = resolve_best(name)
+    checkpoint = newest_good(path) if path.is_dir() else None
     if is_ours(path):
         checkpoint = Checkpoint(path)
-        if ranks.size > 1:  # or each would read all of every tensor, for its checksum
-            verify_together(checkpoint, ranks)
     if checkpoint:
         return Start(checkpoint, frozenset(states & {*checkpoint.header["state"], "model"}), checkpoint.fingerprint)
     return Start(name, frozenset({"model"}), path.name)
@@ -83,7 +78,7 @@ def training_start(config: RunConfig, ranks: Ranks) -> Start:
     and only that run may go on in it. After a kill the same command is given again, `checkpoint_path` and all, so each
     checkpoint records what its run began with, and that tells the same run from a stranger.
     """
-    given = _given_start(config, ranks)
+    given = _given_start(config)
     own = newest_good(config.folder, ranks)
     if own is None:
         return given or Start()
@@ -126,7 +121,7 @@ def _names_the_moved_base(config: RunConfig, own: Checkpoint) -> bool:
 
 def evaluation_start(config: RunConfig, ranks: Ranks) -> Start:
     """The weights for mode `eval` or `predict`."""
-    if given := _given_start(config, ranks):
+    if given := _given_start(config):
         return given
     if config.autoload_last_checkpoint and (own := newest_good(config.folder, ranks)):
         return Start(own)
@@ -144,7 +139,7 @@ def all_starts(config: RunConfig) -> list[Start]:
 
 
 def check_ranks_see_the_same(config: RunConfig, ranks: Ranks) -> None:
-    """They are about to verify the checkpoints together."""
+    """They are about to verify the folder's checkpoints together, and must then start from the same."""
     for place in (config.folder, *named_paths(config)) if ranks.size > 1 else ():
         names = [path.name for path in checkpoints_in(place)]
         newest = newest_readable(place)
@@ -165,11 +160,11 @@ def newest_readable(place: Path) -> Checkpoint | None:
 
 def named_paths(config: RunConfig) -> list[Path]:
     given = config.checkpoint_path
-    return [Path(name).expanduser() for name in ([given] if isinstance(given, str) else given or ())]
+    return [resolve_best(name) for name in ([given] if isinstance(given, str) else given or ())]
 
 
-def _given_start(config: RunConfig, ranks: Ranks) -> Start | None:
-    return start_at(config.checkpoint_path, config.states, ranks) if isinstance(config.checkpoint_path, str) else None
+def _given_start(config: RunConfig) -> Start | None:
+    return start_at(config.checkpoint_path, config.states) if isinstance(config.checkpoint_path, str) else None
 
 
 def _identity(checkpoint: Checkpoint) -> list[object]:

@@ -102,6 +102,8 @@ def _runconfig(job: Job) -> dict[str, Any]:
         job.remarks.append(
             f"The run has reached its max_steps, {section['max_steps']}. To train on, raise loop.max_steps."
         )
+    if ours := [key for key in ("keep_best", "early_stopping_patience") if given.get(key)]:
+        job.remarks.append(f"Only we have {' and '.join(ours)}, so the job runs to its end and marks no checkpoint.")
     if own := [key for key in given if key not in RunConfig.model_fields]:
         job.remarks.append(f"The script's own flags are left out: {', '.join(own)}.")
 

@@ -13,6 +13,7 @@ COMMANDS = {
     "validate": ("modelzoo.cli.fit:validate", "evaluate it"),
     "validate_all": ("modelzoo.cli.fit:validate_all", "evaluate each of its checkpoints"),
     "plan": ("modelzoo.cli.plan", "estimate a job's hours on several systems and batch sizes"),
+    "compare": ("modelzoo.cli.compare", "set runs side by side, and draw their curves"),
     "preprocess": ("modelzoo.data_preprocessing.command", "turn raw files into shards, or train a tokenizer"),
     "new": ("modelzoo.cli.new", "start a model of your own from one of ours"),
     "inspect": ("modelzoo.cli.inspection", "describe and check a checkpoint or a folder of shards"),

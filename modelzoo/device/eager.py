@@ -52,24 +52,31 @@ class Eager(Device):
     def compile(
         self, workloads: Sequence[Workload], *, validate_only: bool = False, cache: PlanCache | None = None
     ) -> Compiled:
-        return Compiled([self._limit(workload) for workload in workloads], None)
+        limits = [self._limit(workload) for workload in workloads]
+        if self.host.type == "cuda":  # the ranks' GPUs may differ, and a checkpoint stores one size
+            limits = [-self.ranks.max(-(limit or sys.maxsize)) for limit in limits]
+        return Compiled([None if limit == sys.maxsize else limit for limit in limits], None)
 
     def _limit(self, workload: Workload) -> int | None:
-        """A resumed run keeps its pieces, since dropout's draws and BatchNorm depend on them."""
+        """A resumed run keeps its pieces if they still fit, since dropout's draws and BatchNorm depend on them."""
         if self._outline is None or workload.micro_batch_size not in ("auto", "explore"):
             return workload.asked_limit
-        if (earlier := workload.earlier_rows) is not None:
-            return earlier if isinstance(earlier, int) and earlier < sys.maxsize else None
         from modelzoo.device.gpu_memory import Room, rows_that_fit
 
         slots = self.options.emulator.optimizer_slots
-        room = Room(self.total_memory(), bool(self.mixed_dtype), slots, self.weight_shards)
-        return rows_that_fit(self._outline.train(), workload, room)
+        room = Room(self.total_memory(), bool(self.mixed_dtype), slots, self.weight_shards, self._has_spare_gradients())
+        planned, earlier = rows_that_fit(self._outline.train(), workload, room), workload.earlier_rows
+        return min(planned or earlier, earlier) if isinstance(earlier, int) else planned
+
+    def _has_spare_gradients(self) -> bool:
+        return self.ranks.size > 1  # DDP's buckets
 
     def start(self, optimizer: Optimizer | None = None, transforms: TransformChain | None = None) -> None:
         if self.options.torch_compile and optimizer is not None and not self._compiled:
             # Equal blocks share one graph, and the model's own Python, with its metrics, stays outside.
-            blocks = [block for block in blocks_of(self.model) if not type(block).__module__.startswith("torch.")]
+            blocks = [
+                block for block in blocks_of(self.model) if not type(block).forward.__module__.startswith("torch.")
+            ]
             self._compiled = blocks or [self.model]
             for module in self._compiled:
                 module.compile()

@@ -30,6 +30,7 @@ class Room(NamedTuple):
     is_mixed: bool
     optimizer_slots: float
     shards: int  # the ranks among which the weights and their state are divided
+    has_spare_gradients: bool  # whether a rank keeps one more whole copy of them, to reduce
 
 
 def outline_of(model: nn.Module) -> nn.Module | None:
@@ -49,10 +50,12 @@ def rows_that_fit(outline: nn.Module, workload: Workload, room: Room) -> int | N
     if (program := _captured(outline, workload)) is None:
         return None
     graph, batch_size = program.graph, program.batch.size
-    trained = sum(graph.values[value].size for value in graph.gradients.values())
-    state_bytes = 4 * (graph.parameter_count + trained * (1 + room.optimizer_slots))
+    trained = sum(weight.numel() for weight in outline.parameters() if weight.requires_grad)
+    # The optimizer's state stays during an evaluation.
+    state_bytes = 4 * (graph.parameter_count + trained * (workload.training + room.optimizer_slots))
     cast_bytes = 2 * graph.parameter_count * room.is_mixed  # autocast keeps a 16-bit copy of each weight
     free = USABLE_SHARE * room.total_bytes - (state_bytes + cast_bytes) / room.shards
+    free -= 4 * trained * room.has_spare_gradients
 
     def most_rows(available: float, in_16_bits: bool) -> int:
         blocks = memory_blocks(graph, program.batch.storages, in_16_bits)

@@ -50,7 +50,7 @@ def with_original(tensor: Tensor, original: Tensor) -> Tensor:
 
 def readable_copy(tensor: Tensor) -> Tensor | None:
     """A batch's tensor where the host can read it without waiting. None while a step is captured or compiled."""
-    if torch.compiler.is_compiling() or type(tensor) is not Tensor:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(tensor) is not Tensor:
         return None
     if tensor.is_cpu:
         return tensor

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
@@ -27,6 +27,11 @@ from modelzoo.errors import InputError, RunError
 
 # To reduce only after the last micro-batch, a rank holds the whole gradient. It may take this much of the memory.
 WHOLE_GRADIENTS_SHARE = 0.1
+_KEPT_IN_FLOAT32 = (NormBase, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.Embedding)
+
+
+def _is_stock(module: nn.Module) -> bool:
+    return type(module).forward.__module__.startswith(("torch.", "modelzoo."))
 
 
 class ShardedWeights(Weights):
@@ -104,11 +109,11 @@ class Sharded(Distributed):
                 stored = [weight.data for weight in weights]
                 for weight in weights:
                     self._give_values(weight, from_first_rank=not is_loaded_later)
-                fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=self._precision_of(block))
+                self._shard(block, mesh)
                 store.release(*stored)
         shutil.rmtree(folder, ignore_errors=True)
         gradient_bytes = sum(weight.nbytes for weight in self._wrapped.parameters() if weight.requires_grad)
-        self._reduces_once = gradient_bytes <= WHOLE_GRADIENTS_SHARE * self.total_memory()
+        self._reduces_once = not self.ranks.max(int(gradient_bytes > WHOLE_GRADIENTS_SHARE * self.total_memory()))
         return self.adopt(self._wrapped.model)
 
     def _give_values(self, weight: nn.Parameter, from_first_rank: bool) -> None:
@@ -122,11 +127,25 @@ class Sharded(Distributed):
     def weight_shards(self) -> int:
         return self.ranks.size
 
-    def _precision_of(self, block: nn.Module) -> MixedPrecisionPolicy:
-        """Weights are gathered in 16 bits, and gradients summed in float32. BatchNorm's must match its statistics."""
-        if not self.mixed_dtype or any(isinstance(module, NormBase) for module in block.modules()):
-            return MixedPrecisionPolicy()
-        return MixedPrecisionPolicy(getattr(torch, self.mixed_dtype), torch.float32, cast_forward_inputs=False)
+    def _has_spare_gradients(self) -> bool:
+        return self._reduces_once
+
+    def _shard(self, block: nn.Module, mesh: DeviceMesh) -> None:
+        """A block of stock layers is gathered in 16 bits, to which autocast would round its matrices anyway.
+
+        Its norms stay in float32, and so do the root's embeddings and a user's own layers, which may switch autocast off.
+        So the forward pass is that of one process.
+        """
+        policy = MixedPrecisionPolicy()
+        if self.mixed_dtype and block is not self._wrapped and all(map(_is_stock, block.modules())):
+            for module in block.modules():
+                if isinstance(module, _KEPT_IN_FLOAT32) and module is not block and list(module.parameters()):
+                    fully_shard(module, mesh=mesh, reshard_after_forward=True)
+            if not isinstance(block, _KEPT_IN_FLOAT32):
+                policy = MixedPrecisionPolicy(
+                    getattr(torch, self.mixed_dtype), torch.float32, cast_forward_inputs=False
+                )
+        fully_shard(block, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
 
     def train(self, step: Step, inputs: Inputs, loss_scale: Tensor | None = None, last: bool = True) -> Tensor:
         self._wrapped.set_requires_gradient_sync(last or not self._reduces_once)  # type: ignore[operator]

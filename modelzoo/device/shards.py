@@ -16,6 +16,11 @@ def first_own_row(tensor: Tensor) -> int | None:
     return min(tensor.device_mesh.get_local_rank() * rows_each, len(tensor))
 
 
+def is_whole(tensor: Tensor) -> bool:
+    """Whether every rank has all of it."""
+    return all(placement.is_replicate() for placement in getattr(tensor, "placements", ()))
+
+
 def gathered(tensor: Tensor) -> Tensor:
     """All of it. Every rank must ask for the same tensors in the same order."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

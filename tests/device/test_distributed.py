@@ -101,14 +101,22 @@ def test_sharded_optimizers_and_checkpoints_agree_with_one_process():
     for optimizer in ("Lamb", "Lion", "Muon"):
         params = tiny("bert/classifier", "train_input.micro_batch_size=2", exact=True)
         params["optimizer"] = {"optimizer_type": optimizer, "learning_rate": 1e-4}
-        train("bert/classifier", params, 4, model_dir=optimizer, mode="train")
+        train("bert/classifier", params, 4, model_dir=optimizer, mode="train", save_initial_checkpoint=True)
         flags = {"model_dir": f"{optimizer}-fsdp", "distributed_strategy": "fsdp", "mode": "train"}
         jobs += [["bert/classifier", params, flags | {"steps": steps}] for steps in (2, 4)]
     output = on_ranks(WORKER, json.dumps(jobs), size=3)
     assert "alone" not in output
     for optimizer in ("Lamb", "Lion", "Muon"):
-        assert Results(Path(f"{optimizer}-fsdp")).losses == pytest.approx(Results(Path(optimizer)).losses, rel=1e-3)
+        start, alone, sharded = (
+            torch.nn.utils.parameters_to_vector(load(source).parameters())
+            for source in (f"{optimizer}/checkpoint_0.mdl", optimizer, f"{optimizer}-fsdp")
+        )
+        assert (sharded - alone).norm() < 0.1 * (alone - start).norm()
         Checkpoint(f"{optimizer}-fsdp/checkpoint_4.mdl").verify()
+
+
+def test_what_fsdps_short_cuts_must_not_change():
+    assert "all cases passed" in on_ranks(str(ROOT / "tests/device/fsdp_cases.py"))
 
 
 def test_ranks_pass_over_a_damaged_checkpoint_together():
@@ -133,7 +141,16 @@ def test_other_ranks_need_not_draw_a_reference_models_weights(name):
     ]
 
 
-@pytest.mark.parametrize("make", [lambda net: torch.randn(2), lambda net: net.weight * 2, lambda net: net.bias.item()])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda net: torch.randn(2),
+        lambda net: net.weight * 2,
+        lambda net: net.bias.item(),
+        lambda net: torch.nn.Linear(1, 1),
+        lambda net: net.register_state_dict_post_hook(lambda module, state, *_: state.__delitem__("bias")),
+    ],
+)
 def test_a_model_with_more_than_its_weights_at_stake_is_built_whole(make):
     def build():
         net = torch.nn.Linear(2, 1)

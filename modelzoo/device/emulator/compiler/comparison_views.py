@@ -7,6 +7,7 @@ from collections.abc import Callable
 from html import escape
 from typing import NamedTuple
 
+from modelzoo import html_page
 from modelzoo.device.emulator.compiler import page_parts, report_text
 from modelzoo.device.emulator.compiler.comparison import Row
 from modelzoo.device.emulator.compiler.units import in_hours, rounded
@@ -113,11 +114,11 @@ def page(comparison: Comparison) -> str:
     remarks = "".join(f"<li>{escape(remark)}" for remark in _remarks(comparison.rows))
     sections = {
         "Estimates": _chart(comparison.rows),
-        "Every row": page_parts.table(heads, marked, "whole") + f"<ol class=quiet>{remarks}</ol>",
+        "Every row": html_page.table(heads, marked, "whole") + f"<ol class=quiet>{remarks}</ol>",
         "The best row": f"<pre>{escape(comparison.advice)}</pre>" if comparison.advice else "",
         "Findings": page_parts.findings(comparison.report),
     }
-    return page_parts.document(comparison.title, any(row.fits for row in comparison.rows), comparison.facts, sections)
+    return html_page.document(comparison.title, any(row.fits for row in comparison.rows), comparison.facts, sections)
 
 
 def _chart(rows: list[Row]) -> str:

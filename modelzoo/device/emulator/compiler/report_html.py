@@ -4,12 +4,13 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+from modelzoo import html_page
 from modelzoo.device.emulator.compiler import page_parts
-from modelzoo.device.emulator.compiler.page_parts import table
 from modelzoo.device.emulator.compiler.report_text import ReportFields, facts, short_path, verdict
 from modelzoo.device.emulator.compiler.systems import FIGURES
 from modelzoo.device.emulator.compiler.turns import layer_group
 from modelzoo.device.emulator.compiler.units import in_units, rounded
+from modelzoo.html_page import table
 
 _COLOURS = {
     "matmul": "#3b6fb6", "attention": "#e08a2e", "convolution": "#2a9d8f", "embedding": "#8e63b5", "norm": "#6aa84f",
@@ -32,7 +33,7 @@ def page(report: ReportFields) -> str:
     if report.get("kernels"):
         sections |= {"Memory by layer": _memory(report), "Kernels": _kernels(report)}
     sections |= {"Ops": _ops(report), "System": _system(report["system"]) if report.get("kernels") else ""}
-    return page_parts.document(verdict(report), report["ok"], facts(report), sections)
+    return html_page.document(verdict(report), report["ok"], facts(report), sections)
 
 
 def _legend(names: list[str], note: str) -> str:

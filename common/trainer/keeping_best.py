@@ -1,0 +1,108 @@
+"""`keep_best` and `early_stopping_patience` during a run."""
+
+import json
+import math
+from collections.abc import Callable
+
+from modelzoo.common.best import Evaluation, Goal, Standing, best_checkpoint
+from modelzoo.common.mdl_file import checkpoint_path
+from modelzoo.common.trainer import saving
+from modelzoo.common.trainer.inputs import Inputs
+from modelzoo.common.trainer.run import Run
+from modelzoo.common.trainer.run_spec import RunSpec
+from modelzoo.common.trainer.starting import Start
+from modelzoo.console import log
+from modelzoo.errors import InputError, count, suggest
+
+
+def _basis(spec: RunSpec, inputs: Inputs) -> object:
+    return json.loads(json.dumps([inputs.evaluation_fingerprints, spec.config.eval_steps]))  # as it reads back
+
+
+def has_stopped_early(spec: RunSpec, start: Start, inputs: Callable[[], Inputs]) -> bool:
+    """Whether the folder's run ran out of today's patience at the step that it would go on from."""
+    patience = spec.config.early_stopping_patience
+    standing = Standing.read(spec.model_dir) if patience and start.is_in(spec.model_dir) else None
+    if not (patience and standing and standing.evaluations and standing.goal == spec.config.goal):
+        return False
+    is_exhausted = standing.evaluations[-1].step == start.step and standing.waited >= patience
+    return is_exhausted and standing.basis == _basis(spec, inputs())
+
+
+class BestKeeper:
+    """Follows the evaluations. Every rank gets the same metrics, and so comes to the same decisions."""
+
+    def __init__(self, run: Run) -> None:
+        self.model_dir, self.config, self.leads = run.spec.model_dir, run.spec.config, run.device.ranks.leads
+        self.goal = self.config.goal if run.inputs.evaluation else None
+        if self.config.goal and not self.goal:
+            log.warning("This run does not evaluate, so keep_best and early_stopping_patience have no effect.")
+        self._stored = Standing.read(self.model_dir)
+        run.device.ranks.wait()  # all have read it before the first writes
+        self.standing = Standing(self.goal or Goal("loss", "min"), _basis(run.spec, run.inputs))
+
+    def start_at(self, step: int) -> None:
+        """Forget the evaluations after `step`, which a killed attempt made and this one will make again."""
+        if (stored := self._stored) is None:
+            return
+        stored.evaluations = [one for one in stored.evaluations if one.step <= step]
+        if not self.goal or (stored.goal, stored.basis) == (self.standing.goal, self.standing.basis):
+            self.standing = stored
+        elif self.leads and (former := best_checkpoint(self.model_dir)):
+            saving.protect_from_pruning(former, f"was the best by {stored.goal.metric}")
+            log.warning(
+                "The metric or the evaluation data has changed, so the best is sought afresh. %s stays.", former
+            )
+        if self.leads:
+            self.standing.write(self.model_dir)
+
+    def lacks(self, step: int) -> bool:
+        return bool(self.goal) and all(one.step != step for one in self.standing.evaluations)
+
+    @property
+    def is_exhausted(self) -> bool:
+        patience = self.config.early_stopping_patience
+        return bool(self.goal and patience and self.standing.waited >= patience)
+
+    def observe(self, step: int, metrics: dict[str, float], is_saved: bool, save: Callable[[], None]) -> None:
+        """Note an evaluation, and `save` its step if that is the best so far or the last."""
+        if not self.goal:
+            return
+        if (name := self.goal.name_among(metrics)) is None:
+            save()
+            raise InputError(
+                f"runconfig.keep_best: the evaluation has no metric {self.goal.metric!r}. "
+                f"{suggest(self.goal.metric, metrics)} Step {step} is saved, so the run can carry on."
+            )
+        value = metrics[name] if math.isfinite(metrics[name]) else None
+        earlier = [one for one in self.standing.evaluations if one.step != step]
+        self.standing.evaluations = [*earlier, Evaluation(step, value, is_extra=not is_saved)]
+        if self.leads:
+            self.standing.write(self.model_dir)
+        if not self.standing.waited or self.is_exhausted:
+            save()
+        if self.leads and not self.standing.waited:
+            self._delete_former_bests(step)
+        if self.is_exhausted:
+            waited = count(self.standing.waited, "evaluation")
+            log.info("Stopping early: %s has not improved in %s.", name, waited)
+
+    def _delete_former_bests(self, step: int) -> None:
+        for one in self.standing.evaluations[:-1]:
+            if one.is_extra:
+                saving.delete_unless_protected(checkpoint_path(self.model_dir, one.step))
+        if self.config.max_checkpoints:
+            saving.prune(checkpoint_path(self.model_dir, step), self.config.max_checkpoints)
+
+    def note_regular_save(self, step: int) -> None:
+        """A checkpoint that the user would have had anyway is not ours to delete."""
+        last = self.standing.evaluations[-1] if self.standing.evaluations else None
+        if self.goal and last and last.step == step and last.is_extra:
+            self.standing.evaluations[-1] = last._replace(is_extra=False)
+            if self.leads:
+                self.standing.write(self.model_dir)
+
+    def report(self) -> None:
+        if self.goal and (ranked := self.standing.ranked()):
+            step, value, _ = ranked[0]
+            log.info("The best %s is %.5g, at step %d: %s", self.goal.metric, value, step, self.model_dir / "best")
