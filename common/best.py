@@ -15,7 +15,7 @@ from modelzoo.common.mdl_file import checkpoint_path, checkpoints_in
 from modelzoo.errors import InputError
 from modelzoo.files import write_json
 
-BEST_FILE = "best.json"
+BEST_FILE, SWEEP_FILE = "best.json", "sweep.json"
 _WORDS = {
     "min": "loss perplexity ppl error err mae mse rmse wer cer",
     "max": "accuracy acc f1 iou dice auc precision recall pearson spearman match bleu mcc matthews",
@@ -108,12 +108,25 @@ def best_checkpoint(model_dir: Path) -> Path | None:
 
 
 def resolve_best(name: str) -> Path:
-    """The path that a user has typed, where `MODEL_DIR/best` stands for that run's best checkpoint."""
+    """The path that a user has typed, where `DIR/best` stands for the best checkpoint of that run, or of that sweep."""
     path = Path(name).expanduser()
-    if path.name != "best" or path.exists() or not checkpoints_in(path.parent):
+    if path.name != "best" or path.exists():
         return path
+    if not checkpoints_in(path.parent):
+        return _best_of_sweep(path.parent) if (path.parent / SWEEP_FILE).is_file() else path
     if found := best_checkpoint(path.parent):
         return found
     raise InputError(
         f"The run in {path.parent} has no best checkpoint. Train with runconfig.keep_best, or leave out /best for the newest."
     )
+
+
+def _best_of_sweep(folder: Path) -> Path:
+    """The first point's best checkpoint, or else its newest."""
+    first = json.loads((folder / SWEEP_FILE).read_text(encoding="utf-8"))["points"][0]
+    point = folder / first["folder"]
+    if first["score"] is None or not (paths := checkpoints_in(point)):
+        raise InputError(
+            f"The sweep in {folder} has no best checkpoint, as no point of it has one and a score. Run it again."
+        )
+    return best_checkpoint(point) or paths[-1]

@@ -133,7 +133,7 @@ def differing_params(runs: Sequence[LoggedRun]) -> Table:
         value = run.params.get(key)
         return _NO_VALUE if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
-    keys = dict.fromkeys(key for run in runs for key in run.params)
+    keys = sorted(dict.fromkeys(key for run in runs for key in run.params), key=lambda key: key.partition(".")[0])
     rows = [
         [key, *(shown(run, key) for run in runs)]
         for key in keys
@@ -162,8 +162,10 @@ def metrics(runs: Sequence[LoggedRun]) -> Table:
         return f"{value:.5g} at step {step}"
 
     rows = [["steps", *(f"{run.training[-1]['step']:,}" if run.training else _NO_VALUE for run in runs)]]
-    for unit in ("tokens", "seconds"):
-        rows.append([unit, *(f"{run.totals[unit][-1][1]:,.0f}" if unit in run.totals else _NO_VALUE for run in runs)])
+    for unit, digits in (("tokens", 0), ("seconds", 1)):
+        rows.append(
+            [unit, *(f"{run.totals[unit][-1][1]:,.{digits}f}" if unit in run.totals else _NO_VALUE for run in runs)]
+        )
     rows.append(["final training loss", *(final(run.training, "loss") for run in runs)])
     for name in _metric_names(runs):
         title = "evaluation loss" if name == "loss" else name

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from modelzoo.common import curves
-from modelzoo.common.best import Goal, Standing
+from modelzoo.common.best import SWEEP_FILE, Goal, Standing
 from modelzoo.common.trainer import Callback, Results
 from modelzoo.console import aligned, log
 from modelzoo.errors import Diverged, InputError, ModelZooError, RunError, count
@@ -105,8 +105,9 @@ def grid(axes: Sequence[str], flags: Mapping[str, Any]) -> list[Point]:
 
 def _folder_name(values: dict[str, str]) -> str:
     """As in `learning_rate=1e-3,batch_size=8`. It does not depend on the order of the flags."""
-    ends = [key.rpartition(".")[2] for key in values]
-    names = [end if end.isidentifier() and ends.count(end) == 1 else key for end, key in zip(ends, values, strict=True)]
+    short = (key.removesuffix(".*") for key in values)
+    ends = [key.rpartition(".")[2] if key.rpartition(".")[2].isidentifier() else key for key in short]
+    names = [end if ends.count(end) == 1 else key for end, key in zip(ends, values, strict=True)]
     pairs = sorted(zip(names, values.values(), strict=True))
     name = ",".join(f"{quote(key, safe='')}={quote(value, safe='+')}" for key, value in pairs)
     if len(name) <= LONGEST_NAME:
@@ -119,6 +120,8 @@ def sweep(
 ) -> Results:
     """Returns the results of the best point, without its model, or those of a point that a signal has stopped."""
     _resolve_all(points, folder, spec_of)
+    if _leads():  # an earlier ranking may be of other points
+        (folder / SWEEP_FILE).unlink(missing_ok=True)
     for number, point in enumerate(points, 1):
         log.info("Point %d of %d: %s", number, len(points), " ".join(point.overrides))
         if not point.error:
@@ -206,7 +209,7 @@ def _publish(ranked: list[Point], title: str, folder: Path) -> None:
     rows = [
         {
             "values": point.values,
-            "model_dir": str(folder / point.name),
+            "folder": point.name,
             "status": point.status,
             "step": point.results.step if point.results else None,
             "score": point.score,
@@ -214,7 +217,7 @@ def _publish(ranked: list[Point], title: str, folder: Path) -> None:
         for point in ranked
     ]
     folder.mkdir(parents=True, exist_ok=True)
-    write_json(folder / "sweep.json", {"ranked_by": title, "points": rows})
+    write_json(folder / SWEEP_FILE, {"ranked_by": title, "points": rows})
     table = [["rank", *ranked[0].values, title, "steps", "status"]]
     for rank, point in enumerate(ranked, 1):
         score = ["-", "-"] if point.score is None else [str(rank), f"{point.score:.5g}"]

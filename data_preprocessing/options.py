@@ -36,6 +36,8 @@ def option(default: Any, tasks: Any, help: str, *choices: str, kind: Any = None)
 
 @dataclass
 class Options:
+    """The flags of `modelzoo preprocess`, as fields."""
+
     task: str
     input_dir: str
     output_dir: str
@@ -115,6 +117,7 @@ class Options:
     single_label: bool = option(False, "classify", "a text has one label, even if its name has a comma")
     word_column: str | None = option(None, "tokens", "the column of words, by name or position from 1")
     tag_column: str | None = option(None, "tokens", "the column of tags, by name (such as xpos) or position from 1")
+    split_punctuation: bool = option(False, "tokens", "in plain sentences, make a word of each mark at a word's ends")
     mask_colours: str | None = option(
         None, "images", "the colour of each class, as in 0,128,ff0000; each pixel takes the nearest"
     )

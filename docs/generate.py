@@ -1,5 +1,7 @@
 """Write the reference tables in docs/ from the code: `make docs`. A table lies between its two marks in a page."""
 
+import importlib
+import inspect
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import fields
@@ -147,6 +149,44 @@ def tensorflow_ops() -> str:
     return table("Kind | Ops", [*rows, ["Shapes, constants and control", code(sorted(KNOWN_OPS - LOWERINGS.keys()))]])
 
 
+PUBLIC_MODULES = """models common.run_utils errors common.params common.sparsity data_preprocessing compat device.numerics
+    common.pytorch.layers common.pytorch.heads common.pytorch.language_model common.pytorch.generation common.pytorch.metrics
+    common.pytorch.summaries common.pytorch.optim common.pytorch.optim.lr_scheduler kit.config kit.data kit.convert"""
+
+
+def parameters(function: Any) -> str:
+    """Their names alone, since annotations and defaults print differently from one release of Python to the next."""
+    if not inspect.isfunction(function) or not function.__module__.startswith("modelzoo"):
+        return ""
+    names: list[str] = []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind is parameter.KEYWORD_ONLY and not any(name.startswith("*") for name in names):
+            names.append("*")
+        stars = {"VAR_POSITIONAL": "*", "VAR_KEYWORD": "**"}.get(parameter.kind.name, "")
+        names.append(stars + parameter.name + "=" * (parameter.default is not parameter.empty))
+    return f"({', '.join(name for name in names if name != 'self')})"
+
+
+def python_names(*module_names: str) -> str:
+    parts = []
+    for module in (importlib.import_module(f"modelzoo.{name}") for name in module_names):
+        rows, others = [], []
+        for name in module.__all__:
+            value = getattr(module, name)
+            if not (inspect.isclass(value) or inspect.isfunction(value)) or not value.__module__.startswith("modelzoo"):
+                others.append(name)
+                continue
+            if not value.__doc__ or value.__doc__.startswith(f"{value.__name__}("):  # a dataclass makes one up
+                raise ValueError(f"{module.__name__}.{name} is public, so it needs a docstring")
+            call = name + parameters(value.__init__ if inspect.isclass(value) else value)
+            prose = (part for part in inspect.cleandoc(value.__doc__).split("\n\n") if not part.startswith(" "))
+            rows.append([f"`{call}`", " ".join(" ".join(prose).split()).replace("|", "\\|")])
+        also = f"\n\nConstants, types and torch's own: {code(others)}." if others else ""
+        about = " ".join((module.__doc__ or "").split("\n\n")[0].split())
+        parts.append(f"## {module.__name__}\n\n{about}\n\n{table('Name | Is', rows)}{also}")
+    return "\n\n".join(parts)
+
+
 TABLES: dict[str, Callable[[], str]] = {
     "runconfig": lambda: keys(RunConfig),
     "optimizer": lambda: keys(OptimizerConfig),
@@ -166,14 +206,16 @@ TABLES: dict[str, Callable[[], str]] = {
     "refusals": lambda: table(
         "Op | On the hardware | Rewrite", ([f"`{op}`", one.how, one.rewrite] for op, one in REFUSALS.items())
     ),
+    "python": lambda: python_names(*PUBLIC_MODULES.split()),
     "patterns": lambda: table("The port failed on | Try", patterns.PATTERNS),
 }
 if find_spec("tensorflow"):
     TABLES["tensorflow"] = tensorflow_ops
+    TABLES["python for tensorflow"] = lambda: python_names("estimator")
 
 
 def with_tables(page: str) -> str:
-    """Without TensorFlow, the table of its ops stays as it is."""
+    """Without TensorFlow, its tables stay as they are."""
     marks = rf"(?s)<!-- generated: ({'|'.join(TABLES)}) -->.*?<!-- end -->"
     return re.sub(marks, lambda match: f"<!-- generated: {match[1]} -->\n{TABLES[match[1]]()}\n<!-- end -->", page)
 

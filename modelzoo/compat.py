@@ -100,6 +100,7 @@ def _supply_old_names(tf: Any) -> None:
 
 
 def install() -> None:
+    """Make the vendor's import paths lead to our modules, for the rest of this process."""
     if any(isinstance(finder, _Aliases) for finder in sys.meta_path):
         return
     if {"cerebras", "cerebras_pytorch"} & sys.modules.keys():

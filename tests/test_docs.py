@@ -14,12 +14,21 @@ from helpers import ROOT, free_port
 
 from modelzoo.common.trainer import Results
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("models/*/README.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("models/*/README.md")]
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/workflow.md", "docs/lora.md", "docs/planning.md", "docs/sparsity.md", "docs/cluster.md"]
+    "page",
+    [
+        "README.md",
+        "docs/workflow.md",
+        "docs/lora.md",
+        "docs/planning.md",
+        "docs/sparsity.md",
+        "docs/cluster.md",
+        "docs/experiments.md",
+    ],
 )
 def test_the_offline_commands(page):
     blocks = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"))

@@ -24,6 +24,7 @@ def block_checksums(path: Path) -> np.ndarray:
 
 
 def fingerprint_of(pieces: Iterable[bytes]) -> str:
+    """A short hash, by which a resumed run notices other data."""
     digest = hashlib.sha256()
     for piece in pieces:
         digest.update(piece)

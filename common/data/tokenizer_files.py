@@ -10,8 +10,9 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from modelzoo.common import hub
+from modelzoo.common.best import resolve_best
 from modelzoo.common.data.tokenizer_settings import read_settings, with_settings
-from modelzoo.common.mdl_file import MdlFile
+from modelzoo.common.mdl_file import MdlFile, checkpoints_in
 from modelzoo.common.text_files import TextFile
 from modelzoo.errors import InputError
 
@@ -85,7 +86,7 @@ def _byte_pairs(first: Path, second: Path) -> str:
 
 def find_assets(source: str) -> dict[str, str]:
     """The tokenizer's files, and `labels.json` if it is there, from any source that `load_tokenizer` takes."""
-    path = Path(source).expanduser()
+    path = resolve_best(source)
     if "," in source and not path.exists():
         return {"tokenizer.json": _byte_pairs(*(Path(part).expanduser() for part in source.split(",", 1)))}
     if path.is_file():
@@ -94,7 +95,7 @@ def find_assets(source: str) -> dict[str, str]:
         if forms := [form for form in _FORMS if path.name in form]:  # the settings beside it are its own
             return folder_assets(hub.Folder(str(path.parent)), forms)
         return {"tokenizer.json": _text(path) if path.suffix == ".json" else word_pieces(_lines(path))}
-    if saved := sorted(path.glob("checkpoint_*.mdl"), key=lambda file: (len(file.name), file.name)):
+    if saved := checkpoints_in(path):
         return MdlFile(saved[-1]).assets
     folder = hub.Folder(source)
     labels = folder.find("labels.json") if folder.is_local else None

@@ -18,6 +18,7 @@ MAX_LIST_CHARS = 200_000_000  # of meta.dat or a vocabulary
 
 
 def read_meta(folder: Path, columns: int) -> list[list[str]]:
+    """The lines of the vendor's `meta.dat`, each of which ends in a count of samples."""
     read_manifest(folder)
     if not (folder / "meta.dat").is_file():
         raise MissingData(
@@ -103,6 +104,7 @@ class CsvTable:
 
 
 def read_vocabulary(path: str | None, key: str) -> list[str]:
+    """The tokens of a file that has one on each line. `key` is the params key that names it."""
     if path is None:
         raise InputError(f"This data has no tokenizer of its own, so {key} is needed. Add it.")
     file = Path(os.path.expandvars(path)).expanduser()
@@ -112,6 +114,7 @@ def read_vocabulary(path: str | None, key: str) -> list[str]:
 
 
 def padded(values: Any, length: int, fill: int = 0) -> np.ndarray:
+    """The values as an int32 row of that length."""
     if len(values) > length:
         raise ValueError(f"it has {len(values)} tokens, and max_sequence_length is {length}")
     row = np.full(length, fill, np.int32)

@@ -36,7 +36,7 @@ class Interval:
 
     steps: int = 0
     rows: int = 0
-    tokens: int = 0  # the positions of `input_ids`, with their padding, as a plan counts them
+    tokens: int = 0  # the positions of `input_ids`, with their padding
     seconds: float = 0.0
 
     def add_step(self, batches: Sequence[Batch], seconds: float) -> None:

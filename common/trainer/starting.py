@@ -160,11 +160,17 @@ def newest_readable(place: Path) -> Checkpoint | None:
 
 def named_paths(config: RunConfig) -> list[Path]:
     given = config.checkpoint_path
-    return [resolve_best(name) for name in ([given] if isinstance(given, str) else given or ())]
+    return [resolve_best(_in_full(name, config)) for name in ([given] if isinstance(given, str) else given or ())]
+
+
+def _in_full(name: str, config: RunConfig) -> str:
+    """A bare `best` is that of the run's own folder."""
+    return str(config.folder / name) if name == "best" and not Path(name).exists() else name
 
 
 def _given_start(config: RunConfig) -> Start | None:
-    return start_at(config.checkpoint_path, config.states) if isinstance(config.checkpoint_path, str) else None
+    given = config.checkpoint_path
+    return start_at(_in_full(given, config), config.states) if isinstance(given, str) else None
 
 
 def _identity(checkpoint: Checkpoint) -> list[object]:

@@ -1,6 +1,7 @@
 """Tagged words in columns, with a blank line between sentences: CoNLL-2003, CoNLL-U, and numbered columns."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from itertools import groupby, islice
 from pathlib import Path
@@ -24,6 +25,17 @@ _BLANKS = ("_", "-")
 
 def _cells(line: str) -> list[str]:
     return re.split(" *\t[ \t]*" if "\t" in line else " +", line)
+
+
+def _words_and_marks(sentence: str) -> list[str]:
+    """As treebanks have them. Marks inside a word stay there, and so do those of `@name` and `#topic`."""
+    words = []
+    for piece in sentence.split():
+        is_mark = [unicodedata.category(letter).startswith("P") and letter not in "@#" for letter in piece]
+        inner = [place for place, mark in enumerate(is_mark) if not mark]
+        start, end = (inner[0], inner[-1] + 1) if inner else (0, len(piece))
+        words += [*piece[:start], piece[start:end], *piece[end:]]
+    return words
 
 
 def _ends_sentence(line: str) -> bool:
@@ -130,7 +142,8 @@ class ConllFile:
     def sentences(self) -> Iterator[Sentence]:
         if self._has_a_sentence_on_each_line():
             self.reader.note(self.path, "plain text; a sentence on each line, without tags")
-            return ((line.split(), []) for _, line in self._lines() if line.split())
+            words_of = _words_and_marks if self.options.split_punctuation else str.split
+            return ((words_of(line), []) for _, line in self._lines() if line.split())
         form = "CoNLL-U" if self.is_conllu else "numbered columns" if self.is_numbered else "columns"
         tags = "no tags" if self.tag is None else f"tags from {self._describe(self.tag)}"
         self.reader.note(self.path, f"{form}; words from {self._describe(self.word)}, {tags}")

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import weakref
 from collections.abc import Callable
 
 import numpy as np
@@ -25,7 +26,8 @@ def hollow_model(make_model: Callable[[], nn.Module]) -> nn.Module | None:
         with register_module_parameter_registration_hook(_empty_out):
             model = make_model()
         hollow = _meta_tensors().keys() - earlier.keys()
-        if torch.get_rng_state().equal(torch_state) and hollow <= _stored_weights(model):
+        can_swap = not any(map(weakref.getweakrefcount, model.parameters()))  # an LSTM has such references
+        if can_swap and torch.get_rng_state().equal(torch_state) and hollow <= _stored_weights(model):
             return model
     except Exception as error:  # if it is the model's own fault, the ordinary build will show it
         log.debug("The model cannot be built without its weights: %r", error)

@@ -11,19 +11,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from modelzoo.device.blocks import blocks_of
 from modelzoo.device.distributed import Distributed, RankUpdater, StepModule
 from modelzoo.device.hollow import hollow_model, replace_values
 from modelzoo.device.host import Inputs, Step
+from modelzoo.device.shard_guards import USE_DDP, ForwardGuard, check_shardable
 from modelzoo.device.shards import gathered, local_shard, sharded_like
 from modelzoo.device.store import DiskStore
 from modelzoo.device.torch_internals import NormBase, gradient_hooks
 from modelzoo.device.updater import Updater
 from modelzoo.device.weights import Weights
-from modelzoo.errors import InputError, RunError
+from modelzoo.errors import RunError
 
 # To reduce only after the last micro-batch, a rank holds the whole gradient. It may take this much of the memory.
 WHOLE_GRADIENTS_SHARE = 0.1
@@ -100,9 +101,8 @@ class Sharded(Distributed):
                 with store.within_capacity(), store.placing():
                     model = make_model()
             self._wrapped = StepModule(self._with_sync_batchnorm(model))
-            for name, weight in self._wrapped.model.named_parameters():
-                if not weight.dim():
-                    raise InputError(f"FSDP cannot shard {name}, which has no axis. Give it the shape [1], or use ddp.")
+            check_shardable(self._wrapped.model)
+            attributes = {name: dict(vars(weight)) for name, weight in self._wrapped.named_parameters()}
             self._keep_outline(self._wrapped.model)
             for block in (*blocks_of(self._wrapped.model), self._wrapped):
                 weights = [weight for weight in block.parameters() if not isinstance(weight, DTensor)]
@@ -112,6 +112,10 @@ class Sharded(Distributed):
                 self._shard(block, mesh)
                 store.release(*stored)
         shutil.rmtree(folder, ignore_errors=True)
+        for name, weight in self._wrapped.named_parameters():  # such as `requires_dense`
+            vars(weight).update(attributes[name])
+        gathering = [module for module in self._wrapped.modules() if isinstance(module, FSDPModule)]
+        self._guard = ForwardGuard(self._wrapped, gathering)
         gradient_bytes = sum(weight.nbytes for weight in self._wrapped.parameters() if weight.requires_grad)
         self._reduces_once = not self.ranks.max(int(gradient_bytes > WHOLE_GRADIENTS_SHARE * self.total_memory()))
         return self.adopt(self._wrapped.model)
@@ -152,7 +156,18 @@ class Sharded(Distributed):
         return super().train(step, inputs, loss_scale, last)
 
     def _forward(self, step: Step, inputs: Inputs) -> Any:
-        return self._wrapped(step, inputs)
+        self._guard.begin()
+        result = self._wrapped(step, inputs)
+        self._guard.check_ranks_agree(self.ranks)
+        return result
+
+    def explain(self, error: RuntimeError) -> RunError | None:
+        if "mixed torch.Tensor and DTensor" not in str(error):
+            return super().explain(error)
+        return RunError(
+            "A block's weight was used outside that block's own forward, where FSDP has only a shard of it. Call the block "
+            f"itself and not its layers, put a penalty on weights in the optimizer's weight_decay, {USE_DDP} torch says: {error}"
+        )
 
     def _attach(self) -> Updater | None:
         if self.optimizer is None:

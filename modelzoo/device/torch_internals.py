@@ -352,10 +352,14 @@ def static_transformer_layers() -> Iterator[None]:
 
 
 def allowing_recompiles(limit: int) -> Any:
-    """torch counts the graphs of each function, and all blocks of a class share one `forward`."""
+    """torch counts the graphs of each function, and all blocks of a class share one `forward`.
+
+    They must not share a graph if only one has a hook, which by default torch does not look at.
+    """
     import torch._dynamo
 
-    return torch._dynamo.config.patch(recompile_limit=max(limit, torch._dynamo.config.recompile_limit))
+    limit = max(limit, torch._dynamo.config.recompile_limit)
+    return torch._dynamo.config.patch(recompile_limit=limit, skip_nnmodule_hook_guards=False)
 
 
 def write_count(tensor: Tensor) -> int:

@@ -8,6 +8,8 @@ from modelzoo.errors import InputError
 
 
 class ModeKeys:
+    """The values of a `model_fn`'s `mode`."""
+
     TRAIN = "train"
     EVAL = "eval"
     PREDICT = "infer"
@@ -23,6 +25,8 @@ def check_mode(mode: str) -> None:
 
 @dataclass
 class EstimatorSpec:
+    """What a `model_fn` returns, as in `tf.estimator`."""
+
     mode: str
     predictions: Any = None
     loss: Any = None

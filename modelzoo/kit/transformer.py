@@ -32,6 +32,7 @@ NormName = Annotated[Literal["layernorm", "rmsnorm"], Lower]
 
 
 def truncated_normal(std: float) -> dict[str, Any]:
+    """The initializer of that name, as params give it."""
     return {"name": "truncated_normal", "std": std}
 
 

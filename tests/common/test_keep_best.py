@@ -138,6 +138,7 @@ def test_every_command_can_ask_for_the_best(capsys):
     for source in ("out/best", "copy.mdl"):
         torch.testing.assert_close(load(source).state_dict(), load(best).state_dict())
     assert train("gpt2", params, mode="eval", checkpoint_path="out/best").checkpoint == best
+    assert train("gpt2", params, mode="eval", checkpoint_path="best", model_dir="out").checkpoint == best
     train("gpt2", steps=1, model_dir="plain")
     with pytest.raises(InputError, match="has no best checkpoint"):
         load("plain/best")

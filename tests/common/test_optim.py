@@ -13,7 +13,7 @@ from modelzoo.common.params.problems import Problems
 from modelzoo.common.pytorch import optim
 from modelzoo.common.pytorch.optim import lr_scheduler
 from modelzoo.common.pytorch.optim.from_params import FILE_DEFAULTS, OPTIMIZERS, read_optimizer, read_schedule
-from modelzoo.common.pytorch.optim.groups import build_optimizer
+from modelzoo.common.pytorch.optim.groups import build_optimizer, table_weights
 from modelzoo.device.kernels import choice
 
 
@@ -262,3 +262,9 @@ def test_stepping_weights_together_as_on_a_gpu_changes_nothing(kind, monkeypatch
     one_by_one = moved_by(*arguments)
     monkeypatch.setitem(choice.BY_DEVICE, "cpu", choice.Kernels(weights_at_once=20))
     assert_close(moved_by(*arguments), one_by_one)
+
+
+@pytest.mark.parametrize("names, output", [("head first last", "head"), ("first second last", "last")])
+def test_muon_leaves_the_output_layer_to_adamw(names, output):
+    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in names.split()})
+    assert table_weights(model) == {model[output].weight}

@@ -12,11 +12,12 @@ from torch import nn
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from helpers import fit, tiny, train
+from helpers import Line, fit, tiny, train
 
 from modelzoo.common.checkpoints import Checkpoint, shares
 from modelzoo.common.run_utils import Callback
 from modelzoo.device import eager, open_device
+from modelzoo.errors import RunError
 
 FSDP = {"distributed_strategy": "fsdp"}
 
@@ -72,6 +73,37 @@ def blocks_are_compiled():
     assert [module for module in model.modules() if module._compiled_call_impl] == list(model.blocks)
 
 
+class Blocks(Line):
+    def __init__(self, params):
+        super().__init__(params)
+        self.blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+        self.memory = nn.LSTM(4, 4)
+        self.layer.weight.requires_dense = True
+
+    def forward(self, batch):
+        return super().forward((self.memory(self.through_blocks(batch[0])[None])[0][0], batch[1]))
+
+    def through_blocks(self, x):
+        return self.blocks[1](self.blocks[0](x))
+
+
+def what_would_go_wrong_in_silence_is_refused():
+    def clamping(model, x):
+        with torch.no_grad():
+            model.layer.weight.clamp_(-0.1, 0.1)
+        return x
+
+    assert fit(Blocks, model_dir="sound", **FSDP).model.layer.weight.requires_dense
+    cases = {
+        "called different blocks": lambda model, x: model.blocks[torch.distributed.get_rank()](x),
+        "changes layer.weight in place": clamping,
+        "outside that block's own forward": lambda model, x: x @ model.blocks[0].weight,
+    }
+    for message, through_blocks in cases.items():
+        with mock.patch.object(Blocks, "through_blocks", through_blocks), pytest.raises(RunError, match=message):
+            fit(Blocks, model_dir="refused", **FSDP)
+
+
 if __name__ == "__main__":
     with closing(open_device("CPU")):  # it keeps the process group alive for the others
         state_that_is_not_sharded_by_rows()
@@ -79,4 +111,5 @@ if __name__ == "__main__":
         ranks_with_unequal_memory()
         mixed_precision_is_ddps()
         blocks_are_compiled()
+        what_would_go_wrong_in_silence_is_refused()
     print("all cases passed")

@@ -38,3 +38,17 @@ def test_a_block_is_one_graph_and_nothing_is_compiled_again(name, monkeypatch):
     kinds = {(path.rpartition(".")[0], *(one.shape for one in block.parameters())) for path, block in blocks.items()}
     assert 0 < len(graphs) <= len(kinds)
     assert compiled.losses == pytest.approx(train(name, params, 4).losses, rel=1e-4)
+
+
+def test_a_block_with_a_hook_does_not_take_the_graph_of_one_without(monkeypatch):
+    class Amplify(Callback):
+        def on_step_end(self, trainer, loss):
+            if trainer.step == 1:
+                trainer.model.blocks[0].mlp.down_proj.register_forward_hook(lambda module, inputs, output: output * 50)
+
+    monkeypatch.setattr(nn.Module, "compile", partialmethod(nn.Module.compile, backend="eager"))
+    params = tiny("llama", exact=True)
+    eager, compiled = (
+        train("llama", params, 4, torch_compile=on, callbacks=[Amplify()], mode="train") for on in (False, True)
+    )
+    assert compiled.losses == pytest.approx(eager.losses, rel=1e-5)

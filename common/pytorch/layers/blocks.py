@@ -164,6 +164,8 @@ def _attend(
 
 
 class TransformerEncoderLayer(_Block):
+    """Self-attention and a feed-forward network, as torch's."""
+
     def __init__(
         self,
         d_model: int,

@@ -21,6 +21,7 @@ BiaslessLayerNorm = RMSNorm
 
 
 def create_norm(kind: NormLayer, width: int, eps: float, bias: bool = True, **factory: Any) -> nn.Module:
+    """A norm by its name, `layernorm` or `rmsnorm`, or from a class of your own."""
     if isinstance(kind, str):
         checks.one_of("norm_layer", kind.lower(), ("layernorm", "rmsnorm"))
         kind = RMSNorm if kind.lower() == "rmsnorm" else nn.LayerNorm

@@ -78,6 +78,8 @@ def _can_merge(src: Tensor, bias: Tensor | None, padding: Tensor | None) -> bool
 
 
 class TransformerDecoder(_Stack):
+    """A stack of copies of a decoder layer, as torch's."""
+
     def __init__(self, decoder_layer: nn.Module, num_layers: int, norm: nn.Module | None = None) -> None:
         super().__init__(decoder_layer, num_layers, norm)
 
@@ -107,6 +109,8 @@ class TransformerDecoder(_Stack):
 
 
 class Transformer(nn.Module):
+    """An encoder and a decoder, as torch's."""
+
     generate_square_subsequent_mask = staticmethod(nn.Transformer.generate_square_subsequent_mask)
 
     def __init__(

@@ -131,5 +131,6 @@ def compute_all_metrics(model: nn.Module) -> dict[str, float]:
 
 
 def reset_all_metrics(model: nn.Module) -> None:
+    """Clear the totals of every metric in the model."""
     for metric in get_all_metrics(model).values():
         metric.reset()

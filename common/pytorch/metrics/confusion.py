@@ -50,12 +50,16 @@ def _mean_where_defined(numerators: Tensor, denominators: Tensor) -> float:
 
 
 class DiceCoefficientMetric(_Confusion):
+    """Twice the overlap of labels and predictions over their sum, averaged over the classes that occur."""
+
     def compute(self) -> float:
         right, labelled, predicted = self._counts()
         return _mean_where_defined(2 * right, labelled + predicted)
 
 
 class MeanIOUMetric(_Confusion):
+    """The overlap of labels and predictions over their union, averaged over the classes that occur."""
+
     def compute(self) -> float:
         right, labelled, predicted = self._counts()
         return _mean_where_defined(right, labelled + predicted - right)

@@ -39,6 +39,8 @@ def _sum(values: Tensor) -> Tensor:
 
 
 class AccuracyMetric(_Mean):
+    """The weighted share of predictions that equal their labels."""
+
     def update_on_device(
         self, labels: Tensor, predictions: Tensor, weights: Tensor | None = None, dtype: object = None
     ) -> DeviceOutputs:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -39,17 +40,28 @@ def undecayed_weights(model: nn.Module) -> set[nn.Parameter]:
     return biases | {weight for norm in norms for weight in norm.parameters()}
 
 
+_OUTPUT_NAME = re.compile(r"(head|classifier|output|output_layer)$")
+
+
 def table_weights(model: nn.Module) -> set[nn.Parameter]:
     """Embeddings and output layers, whose rows are tokens or classes, so that Muon leaves them to AdamW.
 
-    An output layer is a `VocabularyHead`, or the last module with weights if that is linear and in no block.
+    An output layer is a `VocabularyHead`, or a linear layer in no block that is named as one. If there is neither, it is the
+    last module with weights, if that is linear and in no block.
     """
     tables: list[nn.Module] = [
         module for module in model.modules() if isinstance(module, nn.Embedding | VocabularyHead)
     ]
+    in_blocks = {module for block in blocks_of(model) for module in block.modules()}
+    tables += [
+        module
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Linear) and module not in in_blocks and _OUTPUT_NAME.search(path)
+    ]
+    has_output = not all(isinstance(table, nn.Embedding) for table in tables)
     last = [module for module in model.modules() if list(module.parameters(recurse=False))][-1]
     blocks = (block for block in blocks_of(model) if block is not last)
-    if isinstance(last, nn.Linear) and not any(last in block.modules() for block in blocks):
+    if not has_output and isinstance(last, nn.Linear) and not any(last in block.modules() for block in blocks):
         tables.append(last)
     return {weight for table in tables for weight in table.parameters(recurse=False)}
 

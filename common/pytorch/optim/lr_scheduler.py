@@ -115,6 +115,8 @@ def _check_milestones(milestones: Sequence[int], expected: int | None = None) ->
 
 @dataclass(eq=False)
 class ConstantLR(LRScheduler):
+    """One rate throughout."""
+
     learning_rate: float
     total_iters: int | None = None
 
@@ -140,6 +142,8 @@ class _ToEnd(_FromInitial):
 
 @dataclass(eq=False)
 class PolynomialLR(_ToEnd):
+    """From the initial rate to the end rate, as a power of the steps that are left."""
+
     power: float = 1.0
     cycle: bool = False
 
@@ -149,6 +153,8 @@ class PolynomialLR(_ToEnd):
 
 @dataclass(eq=False)
 class LinearLR(_ToEnd):
+    """A straight line from the initial rate to the end rate, where it stays."""
+
     cycle: bool = False
 
     def lr_at(self, step: int) -> float:
@@ -157,12 +163,16 @@ class LinearLR(_ToEnd):
 
 @dataclass(eq=False)
 class CosineDecayLR(_ToEnd):
+    """Half a cosine from the initial rate to the end rate, where it stays."""
+
     def lr_at(self, step: int) -> float:
         return _cosine(self.initial_learning_rate, self.end_learning_rate, min(1, step / self.total_iters))
 
 
 @dataclass(eq=False)
 class ExponentialLR(_FromInitial):
+    """Falls by the factor `decay_rate` in every `total_iters` steps."""
+
     total_iters: int
     decay_rate: float
     staircase: bool = False
@@ -174,6 +184,8 @@ class ExponentialLR(_FromInitial):
 
 @dataclass(eq=False)
 class InverseExponentialTimeDecayLR(_FromInitial):
+    """The initial rate over `1 + decay_rate * step ** step_exponent / total_iters`."""
+
     step_exponent: float
     total_iters: int
     decay_rate: float
@@ -198,6 +210,8 @@ class InverseSquareRootDecayLR(_FromInitial):
 
 @dataclass(eq=False)
 class PiecewiseConstantLR(LRScheduler):
+    """Moves on to the next rate at each milestone."""
+
     learning_rates: Sequence[float]
     milestones: Sequence[int]
 
@@ -210,6 +224,8 @@ class PiecewiseConstantLR(LRScheduler):
 
 @dataclass(eq=False)
 class StepLR(_FromInitial):
+    """Falls by the factor `gamma` after every `step_size` steps."""
+
     step_size: int
     gamma: float
 
@@ -219,6 +235,8 @@ class StepLR(_FromInitial):
 
 @dataclass(eq=False)
 class MultiStepLR(_FromInitial):
+    """Falls by the factor `gamma` at each milestone."""
+
     gamma: float
     milestones: Sequence[int]
 
@@ -231,6 +249,8 @@ class MultiStepLR(_FromInitial):
 
 @dataclass(eq=False)
 class MultiplicativeLR(_FromInitial):
+    """Falls by the factor `coefficient` at every step."""
+
     coefficient: float
 
     def lr_at(self, step: int) -> float:
@@ -239,6 +259,8 @@ class MultiplicativeLR(_FromInitial):
 
 @dataclass(eq=False)
 class CosineAnnealingLR(_FromInitial):
+    """A cosine that reaches `eta_min` after `T_max` steps, and then rises again."""
+
     T_max: int
     eta_min: float = 0.0
 
@@ -248,6 +270,8 @@ class CosineAnnealingLR(_FromInitial):
 
 @dataclass(eq=False)
 class CosineAnnealingWarmRestarts(_FromInitial):
+    """Half cosines down to `eta_min`. The first takes `T_0` steps, and each later one `T_mult` times as many."""
+
     T_0: int
     T_mult: int = 1
     eta_min: float = 0.0
@@ -284,6 +308,8 @@ class CyclicLR(LRScheduler):
 
 @dataclass(eq=False)
 class OneCycleLR(_FromInitial):
+    """Rises to `max_lr` over `pct_start` of the steps, and then falls far below the initial rate."""
+
     max_lr: float
     total_steps: int = 1000
     pct_start: float = 0.3
