@@ -188,7 +188,8 @@ def page(runs: Sequence[LoggedRun]) -> str:
         return drawn and legend + drawn
 
     def as_html(table: Table) -> str:
-        return html_page.table(table[0], [list(map(escape, row)) for row in table[1:]], "whole") if table else ""
+        heads = [name.replace(",", ", ") for row in table[:1] for name in row]  # so that a sweep's long names wrap
+        return html_page.table(heads, [list(map(escape, row)) for row in table[1:]], "whole") if table else ""
 
     sections = {
         "Params that differ": as_html(differing_params(runs)),
