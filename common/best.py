@@ -1,4 +1,4 @@
-"""A run's best checkpoint: which way a metric is better, and `best.json`, which lists the evaluations so far.
+"""A run's best checkpoint: which way a metric is better, and `keep_best.json`, which lists the evaluations so far.
 
 It needs no torch, so comparing runs starts at once.
 """
@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from modelzoo.common.mdl_file import checkpoint_path, checkpoints_in
+from modelzoo.console import log
 from modelzoo.errors import InputError
 from modelzoo.files import write_json
 
-BEST_FILE, SWEEP_FILE = "best.json", "sweep.json"
+BEST_FILE, SWEEP_FILE = "keep_best.json", "sweep.json"
 _WORDS = {
     "min": "loss perplexity ppl error err mae mse rmse wer cer",
     "max": "accuracy acc f1 iou dice auc precision recall pearson spearman match bleu mcc matthews",
@@ -47,8 +48,7 @@ class Goal(NamedTuple):
 
     def name_among(self, names: Collection[str]) -> str | None:
         """The reference models' `eval/` may be left out."""
-        start, slash, rest = self.metric.partition("/")
-        spellings = [self.metric, f"eval/{self.metric}", *[f"{start}/eval/{rest}"] * bool(slash)]
+        spellings = (self.metric, f"eval/{self.metric}", self.metric.replace("/", "/eval/", 1))  # the last for `set_1/`
         return next((name for name in spellings if name in names), None)
 
     def rank(self, value: float | None) -> float:
@@ -59,7 +59,7 @@ class Goal(NamedTuple):
 
 
 class Evaluation(NamedTuple):
-    """One of the run's own."""
+    """An evaluation made during training."""
 
     step: int
     value: float | None  # None if it was not finite
@@ -68,7 +68,7 @@ class Evaluation(NamedTuple):
 
 @dataclass
 class Standing:
-    """The content of `best.json`. `basis` is the evaluation data, since values from other data cannot be compared."""
+    """The content of `keep_best.json`. `basis` is the evaluation data, since values from other data cannot be compared."""
 
     goal: Goal
     basis: Any = None
@@ -94,6 +94,10 @@ class Standing:
         return sorted(finite, key=lambda one: (self.goal.rank(one.value), one.step))
 
     @property
+    def extra_steps(self) -> set[int]:
+        return {one.step for one in self.evaluations if one.is_extra}
+
+    @property
     def waited(self) -> int:
         """The evaluations since the best."""
         best_step = next((one.step for one in self.ranked()), -1)
@@ -114,7 +118,9 @@ def resolve_best(name: str) -> Path:
         return path
     if not checkpoints_in(path.parent):
         return _best_of_sweep(path.parent) if (path.parent / SWEEP_FILE).is_file() else path
-    if found := best_checkpoint(path.parent):
+    if (found := best_checkpoint(path.parent)) and (standing := Standing.read(path.parent)):
+        if found != (first := checkpoint_path(path.parent, standing.ranked()[0].step)):
+            log.warning("%s was the best, and is not there. The next best is %s.", first, found.name)
         return found
     raise InputError(
         f"The run in {path.parent} has no best checkpoint. Train with runconfig.keep_best, or leave out /best for the newest."

@@ -11,7 +11,7 @@ from typing import Any
 
 from modelzoo import html_page
 from modelzoo.common import curves
-from modelzoo.common.best import Goal, Standing, known_direction
+from modelzoo.common.best import SWEEP_FILE, Goal, Standing, known_direction
 from modelzoo.common.curves import Line, Points, Record
 from modelzoo.common.params import yaml_file
 from modelzoo.common.params.problems import Problems
@@ -43,7 +43,15 @@ class LoggedRun:
 
     @cached_property
     def evaluations(self) -> list[Record]:
-        return curves.own_records(self._records, "eval")
+        """Those made in training, if there are any. `eval_all` adds earlier steps afterwards, maybe on other data."""
+        latest, in_order = 0, []
+        for record in (one for one in self._records if curves.OTHER_WEIGHTS not in one):
+            if record["step"] >= latest:
+                in_order.append(record)
+            latest = max(latest, record["step"])
+        during, every = curves.own_records(in_order, "eval"), curves.own_records(self._records, "eval")
+        first = next((one for one in self._records if one["mode"] == "eval" and curves.OTHER_WEIGHTS not in one), None)
+        return during if first in during else every
 
     @cached_property
     def params(self) -> dict[str, Any]:
@@ -109,7 +117,8 @@ def _flattened(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _is_run(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("metrics.jsonl", "run.log"))
+    has_logs = any((folder / name).is_file() for name in ("metrics.jsonl", "run.log"))
+    return has_logs and not (folder / SWEEP_FILE).is_file()  # a sweep's winner may have been evaluated there
 
 
 def open_runs(names: Sequence[str]) -> list[LoggedRun]:
@@ -185,7 +194,7 @@ def page(runs: Sequence[LoggedRun]) -> str:
             curves.chart([Line(run.name, number, run.by(unit, points)) for number, (run, points) in pairs], unit, name)
             for unit in units
         )
-        return drawn and legend + drawn
+        return legend + drawn if drawn else ""
 
     def as_html(table: Table) -> str:
         heads = [name.replace(",", ", ") for row in table[:1] for name in row]  # so that a sweep's long names wrap
@@ -201,6 +210,6 @@ def page(runs: Sequence[LoggedRun]) -> str:
     sections["Learning rate"] = charts("lr", [curves.curve(run.training, "lr") for run in runs])
     facts = {
         "seconds": "Of training steps alone, without evaluating and saving.",
-        "tokens": "With padding." * has_tokens,
+        "tokens": "With padding." if has_tokens else "",
     }
     return html_page.document(f"A comparison of {count(len(runs), 'run')}", True, facts, sections)

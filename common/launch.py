@@ -6,9 +6,7 @@ Nothing heavy is imported until the flags have been parsed, so `--help` answers 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,36 +15,13 @@ from modelzoo.common import input_analysis, plan_request, script_flags, sweep
 from modelzoo.common.trainer import Callback, Results
 from modelzoo.common.trainer.signals import Stopped, stop_requests
 from modelzoo.errors import InputError
-from modelzoo.process import exit_quickly, keep_freed_memory, spare_memory, without_garbage_collection
+from modelzoo.process import exit_quickly, is_first_rank, keep_freed_memory, spare_memory, without_garbage_collection
 
 if TYPE_CHECKING:
     from modelzoo.common.params.load import Source
     from modelzoo.common.trainer.run_spec import RunSpec
 
 Code = tuple[Any, ...]  # the arguments of `ModelSpec.of`
-
-_intercepts: ContextVar[bool] = ContextVar("intercepts runs", default=False)
-
-
-class RunIntercepted(BaseException):
-    """Ends a script that was imported only for its model, where it would start a run."""
-
-    def __init__(self, model_fn: Any) -> None:
-        self.model_fn = model_fn
-
-
-@contextmanager
-def intercepting_runs() -> Iterator[None]:
-    token = _intercepts.set(True)
-    try:
-        yield
-    finally:
-        _intercepts.reset(token)
-
-
-def stop_if_intercepted(model_fn: Any) -> None:
-    if _intercepts.get():
-        raise RunIntercepted(model_fn)
 
 
 def run_command(
@@ -117,6 +92,8 @@ def run_in_library(
 ) -> Results:
     from modelzoo.common.trainer import randomness
 
+    if isinstance(overrides, str):
+        raise InputError(f"overrides is a list of settings. Write overrides=[{overrides!r}].")
     with console.level_kept(), randomness.kept():
         return _execute(_run_spec(code, source, overrides, flags, {}), callbacks)
 
@@ -152,7 +129,7 @@ def _run_spec(
         flags = {**flags, **_plan_flags(plan)}
     model = ModelSpec.of(*code)
     request = translate(model, source, overrides, flags, own_flags)
-    console.set_level(request.config.logging if os.environ.get("RANK", "0") == "0" else "ERROR")
+    console.set_level(request.config.logging if is_first_rank() else "ERROR")
     return resolve(model, request)
 
 

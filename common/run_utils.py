@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from modelzoo import console
 from modelzoo.common.arguments import parse_run_flags
-from modelzoo.common.launch import run_command, run_in_library, stop_if_intercepted
+from modelzoo.common.launch import run_command, run_in_library
 from modelzoo.common.model_folder import ModelFolder
 from modelzoo.common.trainer import Callback, Results
 
@@ -38,7 +38,6 @@ def run(
     a dict or a file, it is a library call that raises, and leaves the process as it was. `overrides` are then as for
     `--set`, and `flags` are `runconfig` keys, such as `mode="eval"` or `target_device="CSX"`.
     """
-    stop_if_intercepted(model_fn)
     code = (model_fn, train_data_fn, eval_data_fn, default_params_fn)
     if params is not None:
         return run_in_library(code, params, overrides, flags, callbacks)

@@ -16,10 +16,12 @@ from urllib.parse import quote
 
 from modelzoo.common import curves
 from modelzoo.common.best import SWEEP_FILE, Goal, Standing
+from modelzoo.common.mdl_file import checkpoints_in
 from modelzoo.common.trainer import Callback, Results
 from modelzoo.console import aligned, log
 from modelzoo.errors import Diverged, InputError, ModelZooError, RunError, count
-from modelzoo.files import write_json
+from modelzoo.files import as_read_back, write_json
+from modelzoo.process import is_first_rank
 
 if TYPE_CHECKING:
     from modelzoo.common.trainer.run_spec import RunSpec
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 MOST_POINTS = 1000
 LONGEST_NAME = 120  # of a point's folder
 DIVERGED_FILE = "diverged.json"
+_EXTREME = {"min": "lowest", "max": "highest"}
 SEED = 0  # for params without one, so that the points differ only in what is swept
 
 # The run with these further `--set`s and runconfig flags.
@@ -51,15 +54,11 @@ class Point:
 
     @property
     def status(self) -> str:
-        if self.error:
-            return (
-                "diverged"
-                if isinstance(self.error, Diverged)
-                else "refused"
-                if self.error.exit_status == 2
-                else "failed"
-            )
-        return "done"
+        if self.error is None:
+            return "done"
+        if isinstance(self.error, Diverged):
+            return "diverged"
+        return "refused" if isinstance(self.error, InputError) else "failed"
 
 
 def split_values(text: str) -> Iterator[str]:
@@ -105,8 +104,7 @@ def grid(axes: Sequence[str], flags: Mapping[str, Any]) -> list[Point]:
 
 def _folder_name(values: dict[str, str]) -> str:
     """As in `learning_rate=1e-3,batch_size=8`. It does not depend on the order of the flags."""
-    short = (key.removesuffix(".*") for key in values)
-    ends = [key.rpartition(".")[2] if key.rpartition(".")[2].isidentifier() else key for key in short]
+    ends = [end if (end := key.rpartition(".")[2]).isidentifier() else key for key in values]
     names = [end if ends.count(end) == 1 else key for end, key in zip(ends, values, strict=True)]
     pairs = sorted(zip(names, values.values(), strict=True))
     name = ",".join(f"{quote(key, safe='')}={quote(value, safe='+')}" for key, value in pairs)
@@ -119,21 +117,23 @@ def sweep(
     points: list[Point], folder: Path, spec_of: SpecOf, execute: Execute, callbacks: Sequence[Callback]
 ) -> Results:
     """Returns the results of the best point, without its model, or those of a point that a signal has stopped."""
+    if checkpoints_in(folder):
+        raise InputError(f"{folder} holds a single run. Give the sweep a --model_dir of its own.")
     _resolve_all(points, folder, spec_of)
-    if _leads():  # an earlier ranking may be of other points
-        (folder / SWEEP_FILE).unlink(missing_ok=True)
+    ranking = folder / _ranking_name(next(point.spec for point in points if point.spec))
     for number, point in enumerate(points, 1):
         log.info("Point %d of %d: %s", number, len(points), " ".join(point.overrides))
         if not point.error:
             _run(point, execute, callbacks)
         if point.error:
-            log.warning("This point has %s. %s", point.status.replace("refused", "been refused"), point.error)
+            log.warning("This point ended as %s. %s", point.status, point.error)
         elif point.results and point.results.signal:
             return point.results
 
     goal, title = _score(points)
     ranked = sorted(points, key=lambda point: (point.results is None, goal.rank(point.score)))
-    _publish(ranked, title, folder)
+    if is_first_rank():
+        _publish(points, goal, title, ranking)
     if refused := [point for point in points if point.status == "refused"]:
         raise InputError(
             f"{count(len(refused), 'point')} of the sweep had bad input, such as {refused[0].name}: {refused[0].error}"
@@ -141,6 +141,13 @@ def sweep(
     if ranked[0].results is None:
         raise RunError("No point of the sweep finished. The warnings above say why.")
     return ranked[0].results
+
+
+def _ranking_name(spec: RunSpec) -> str:
+    """Only training decides which point `DIR/best` names."""
+    if spec.trains and spec.needs_weights:
+        return SWEEP_FILE
+    return f"sweep_{'compile' if spec.compiles_only else spec.mode}.json"
 
 
 def _resolve_all(points: list[Point], folder: Path, spec_of: SpecOf) -> None:
@@ -165,33 +172,56 @@ def _resolve_all(points: list[Point], folder: Path, spec_of: SpecOf) -> None:
 def _run(point: Point, execute: Execute, callbacks: Sequence[Callback]) -> None:
     """A point that has diverged would do so again, so it is tried again only with other params."""
     assert point.spec
-    marker, params = point.spec.model_dir / DIVERGED_FILE, json.loads(json.dumps(point.spec.saved_params(SEED)))
+    marker, params = point.spec.model_dir / DIVERGED_FILE, as_read_back(point.spec.saved_params(SEED))
     if marker.is_file() and (earlier := json.loads(marker.read_text(encoding="utf-8")))["params"] == params:
         point.error = Diverged(f"That was in an earlier attempt; delete {marker} to try again. {earlier['error']}")
         return
+    own_callbacks = _copies(callbacks)
     try:
-        # Copies, so that no callback brings what it has seen of one point to the next.
-        point.results = replace(execute(point.spec, copy.deepcopy(list(callbacks))), model=None)
+        point.results = replace(execute(point.spec, own_callbacks), model=None)
     except ModelZooError as error:
+        # Any other error may be one rank's alone, which would then train the next point with ranks that are still at this one.
+        if os.environ.get("WORLD_SIZE", "1") != "1" and not isinstance(error, Diverged):
+            raise
         point.error = error.with_traceback(None)  # whose frames would keep the model in memory
-        if isinstance(error, Diverged) and _leads():
+        if isinstance(error, Diverged) and is_first_rank():
             write_json(marker, {"error": str(error), "params": params})
+
+
+def _copies(callbacks: Sequence[Callback]) -> list[Callback]:
+    """So that no callback brings what it has seen of one point to the next."""
+    try:
+        return copy.deepcopy(list(callbacks))
+    except TypeError as error:
+        raise InputError(
+            f"A sweep copies the callbacks for each point, and one cannot be copied ({error}). Have it open its files in "
+            "on_train_start."
+        ) from error
+
+
+def _common_standings(specs: list[RunSpec]) -> list[Standing]:
+    """Empty unless all have trained with the same `keep_best`, and that is the one which is asked for now."""
+    if not all(spec.trains and spec.config.goal and spec.config.goal == specs[0].config.goal for spec in specs):
+        return []
+    standings = [Standing.read(spec.model_dir) for spec in specs]
+    found = [standing for standing in standings if standing and standing.goal == specs[0].config.goal]
+    if len(found) < len(specs):
+        log.warning("Not every point was trained with this keep_best, so they are not ranked by it.")
+        return []
+    return found
 
 
 def _score(points: list[Point]) -> tuple[Goal, str]:
     """Give each finished point its score, by the one measure that all of them have."""
     done = [(point, point.results) for point in points if point.results]
-    standings = [
-        Standing.read(results.model_dir) if point.spec and point.spec.config.goal else None for point, results in done
-    ]
-    goals = {standing and standing.goal for standing in standings}
+    standings = _common_standings([point.spec for point, _ in done if point.spec])
     scores: list[float | None]
     if any(results.report for _, results in done):
         goal, title = Goal("samples_per_sec", "max"), "estimated samples/s"
         scores = [((results.report or {}).get("estimate") or {}).get("samples_per_sec") for _, results in done]
-    elif len(goals) == 1 and (kept := goals.pop()):
-        goal, title = kept, f"best {kept.metric}"
-        scores = [next((one.value for one in standing.ranked()), None) for standing in standings if standing]
+    elif standings:
+        goal, title = standings[0].goal, f"{_EXTREME[standings[0].goal.direction]} {standings[0].goal.metric}"
+        scores = [next((one.value for one in standing.ranked()), None) for standing in standings]
     elif all(results.metrics for _, results in done):
         goal, title = Goal("loss", "min"), "evaluation loss"
         scores = [results.metrics["loss"] for _, results in done]
@@ -203,30 +233,39 @@ def _score(points: list[Point]) -> tuple[Goal, str]:
     return goal, title
 
 
-def _publish(ranked: list[Point], title: str, folder: Path) -> None:
-    if not _leads():
-        return
-    rows = [
-        {
-            "values": point.values,
-            "folder": point.name,
-            "status": point.status,
-            "step": point.results.step if point.results else None,
-            "score": point.score,
-        }
-        for point in ranked
-    ]
-    folder.mkdir(parents=True, exist_ok=True)
-    write_json(folder / SWEEP_FILE, {"ranked_by": title, "points": rows})
-    table = [["rank", *ranked[0].values, title, "steps", "status"]]
-    for rank, point in enumerate(ranked, 1):
-        score = ["-", "-"] if point.score is None else [str(rank), f"{point.score:.5g}"]
-        steps = f"{point.results.step:,}" if point.results else "-"
-        table.append([score[0], *point.values.values(), score[1], steps, point.status])
-    print(f"\n{aligned(table)}\n", flush=True)
-    if ranked[0].score is not None:
-        log.info("The best is in %s", folder / ranked[0].name)
+def _publish(points: list[Point], goal: Goal, title: str, ranking: Path) -> None:
+    """Points that an earlier command finished in this folder stay in the ranking, unless this one has trained them on."""
+    earlier = json.loads(ranking.read_text(encoding="utf-8")) if ranking.is_file() else {}
+    if earlier.get("ranked_by") != title and not any(point.results for point in points):
+        title = earlier.get("ranked_by", title)
+    kept = earlier["points"] if earlier.get("ranked_by") == title else []
+    rows = {row["folder"]: row for row in kept if ranking.with_name(row["folder"]).is_dir()}
+    for point in points:
+        if point.results or point.name not in rows or point.status == "diverged":
+            step = point.results.step if point.results else None
+            rows[point.name] = {
+                "values": point.values,
+                "folder": point.name,
+                "status": point.status,
+                "step": step,
+                "score": point.score,
+            }
+    ranked = list(rows.values())
+    if any(point.results for point in points):  # or else the goal is unknown, and the earlier order holds
+        ranked.sort(key=lambda row: (row["status"] != "done", goal.rank(row["score"])))
+    ranked.sort(key=lambda row: row["score"] is None)
+    ranking.parent.mkdir(parents=True, exist_ok=True)
+    write_json(ranking, {"ranked_by": title, "points": ranked})
+    print(f"\n{_table(ranked, title)}\n", flush=True)
+    if ranked[0]["score"] is not None:
+        log.info("The best is in %s", ranking.with_name(ranked[0]["folder"]))
 
 
-def _leads() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+def _table(ranked: list[dict[str, Any]], title: str) -> str:
+    keys = list(dict.fromkeys(key for row in ranked for key in row["values"]))
+    table = [["rank", *keys, title, "steps", "status"]]
+    for number, row in enumerate(ranked, 1):
+        rank, score = ("-", "-") if row["score"] is None else (str(number), f"{row['score']:.5g}")
+        steps = "-" if row["step"] is None else f"{row['step']:,}"
+        table.append([rank, *(row["values"].get(key, "-") for key in keys), score, steps, row["status"]])
+    return aligned(table)

@@ -73,6 +73,10 @@ def find_model(name: str | os.PathLike[str]) -> ModelFolder:
         return model_folder(name)
     if not Path(name).expanduser().exists():
         raise InputError(f"There is no model or folder {os.fspath(name)!r}. {suggest(os.fspath(name), MODELS)}")
+    if Path(name).is_file() and Path(name).name not in ("run.py", "model.py"):
+        raise InputError(
+            f"{name} is a script, and not a model folder. Import its model, and call run_utils.run with that."
+        )
     return ModelFolder(Path(name))
 
 

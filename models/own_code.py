@@ -7,17 +7,15 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-from modelzoo.common.launch import RunIntercepted, intercepting_runs
 from modelzoo.common.model_folder import ModelFolder
 from modelzoo.common.model_spec import ModelFn
 from modelzoo.errors import InputError, suggest
 
+_GUARD = '`if __name__ == "__main__":`'
+
 
 def model_fn_in(place: str) -> ModelFn:
-    """`place` is a folder, `script.py` or `script.py:NAME`.
-
-    A script is imported and not run, so what it has under `if __name__ == "__main__"` does not happen.
-    """
+    """`place` is a folder, `script.py` or `script.py:NAME`. A script is imported, and not run."""
     file, marker, name = place.rpartition(".py:")
     path = Path(f"{file}.py" if marker else place).expanduser()
     if path.suffix != ".py" or (not marker and _is_part_of_model_folder(path)):
@@ -25,28 +23,21 @@ def model_fn_in(place: str) -> ModelFn:
     if not path.is_file():
         raise InputError(f"There is no script {path}. Check the path.")
 
-    module, given_to_run = _imported(path)
-    names = {key: value for key, value in vars(module).items() if callable(value) and not key.startswith("_")}
+    source = ast.parse(path.read_bytes(), str(path))
+    runs = _calls_of_run(source)
+    # Whatever such a script does before its run would happen too, and that may be to empty the model_dir.
+    if line := _unguarded_line(source, runs):
+        raise InputError(f"{path}:{line} would start a run when the script is imported. Put that under {_GUARD}")
+    names = {key: value for key, value in vars(_imported(path)).items() if callable(value) and not key.startswith("_")}
     if marker:
         if name not in names:
             raise InputError(f"{path} defines no {name}. {suggest(name, names)}")
         return names[name]
-    if given_to_run:
-        return given_to_run
-    candidates = _first_arguments_of_run(path) & names.keys() or {"build_model"} & names.keys()
-    if len(candidates) != 1:
+
+    given = {ast.unparse(argument) for call in runs for argument in _model_fn_argument(call)} or {"build_model"}
+    if len(given) > 1 or not given <= names.keys():
         raise InputError(f"Say which class or function of {path} builds the model from its params: {path}:NAME")
-    return names[candidates.pop()]
-
-
-def _first_arguments_of_run(path: Path) -> set[str]:
-    """The names that the script's source passes as `model_fn`."""
-    calls = (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Call))
-    given = []
-    for call in calls:
-        if ast.unparse(call.func).rpartition(".")[2] == "run":
-            given += [*call.args[:1], *(keyword.value for keyword in call.keywords if keyword.arg == "model_fn")]
-    return {argument.id for argument in given if isinstance(argument, ast.Name)}
+    return names[given.pop()]
 
 
 def _is_part_of_model_folder(path: Path) -> bool:
@@ -54,24 +45,58 @@ def _is_part_of_model_folder(path: Path) -> bool:
     return path.name in ("run.py", "model.py") and model.is_file() and b"build_model" in model.read_bytes()
 
 
-def _imported(path: Path) -> tuple[ModuleType, ModelFn | None]:
-    """A script without a guard is stopped where it calls `run`. Also returns the `model_fn` of that call."""
+def _calls_of_run(source: ast.Module) -> list[ast.Call]:
+    """Of ours, under whatever name it was imported, and not of `subprocess.run` and the like."""
+    imported = {
+        alias.asname or alias.name: alias.name
+        for node in ast.walk(source)
+        if isinstance(node, ast.ImportFrom) and (node.module or "").endswith("run_utils")
+        for alias in node.names
+    }
+
+    def is_ours(callee: str) -> bool:
+        is_folders = "ModelFolder" in imported.values() and callee.endswith(".run")
+        return imported.get(callee) == "run" or callee.endswith("run_utils.run") or is_folders
+
+    return [node for node in ast.walk(source) if isinstance(node, ast.Call) and is_ours(ast.unparse(node.func))]
+
+
+def _model_fn_argument(call: ast.Call) -> list[ast.expr]:
+    return [*call.args[:1], *(keyword.value for keyword in call.keywords if keyword.arg == "model_fn")]
+
+
+def _unguarded_line(source: ast.Module, runs: list[ast.Call]) -> int | None:
+    """The first statement at the top level that calls `run`, itself or through the script's own functions."""
+    starters: set[str] = set()
+    for statement in source.body * 2:  # twice, since a function may call one that is defined after it
+        nodes = list(ast.walk(statement))
+        calls = [node for node in nodes if isinstance(node, ast.Call)]
+        if not any(call in runs or ast.unparse(call.func) in starters for call in calls):
+            continue
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            starters.add(statement.name)
+        elif not (isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)):
+            return statement.lineno
+    return None
+
+
+def _imported(path: Path) -> ModuleType:
     path = path.resolve()
     spec = importlib.util.spec_from_file_location("script_" + hashlib.sha256(bytes(path)).hexdigest()[:12], path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    arguments, sys.argv = sys.argv, [str(path)]
+    arguments, sys.argv, earlier = sys.argv, [str(path)], set(sys.modules)
     sys.path.insert(0, str(path.parent))
     try:
-        with intercepting_runs():
-            spec.loader.exec_module(module)
-    except RunIntercepted as call:
-        return module, call.model_fn
+        spec.loader.exec_module(module)
     except SystemExit as error:
-        raise InputError(
-            f'{path} exits when it is imported. Put what it does as a command under `if __name__ == "__main__":`.'
-        ) from error
+        raise InputError(f"{path} exits when it is imported. Put what it does as a command under {_GUARD}") from error
     finally:
         sys.argv = arguments
         sys.path.remove(str(path.parent))
-    return module, None
+        for name in sys.modules.keys() - earlier:  # another script may have neighbours of the same names
+            file = Path(getattr(sys.modules[name], "__file__", None) or "/")
+            top = path.parent / name.partition(".")[0]
+            if top.name != "modelzoo" and (file.is_relative_to(top) or file == top.with_suffix(".py")):
+                del sys.modules[name]
+    return module

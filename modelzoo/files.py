@@ -79,6 +79,11 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def as_read_back(data: Any) -> Any:
+    """What JSON makes of it, to compare it with a file's."""
+    return json.loads(json.dumps(data))
+
+
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 

@@ -14,6 +14,11 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def is_first_rank() -> bool:
+    """By torchrun's variable, so also before the ranks have met. A single process is."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def _mallopt(setting: int, value: int) -> None:
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt and not any(name.startswith("MALLOC_") for name in os.environ):  # the user's own setting wins

@@ -52,7 +52,7 @@ def test_a_chat_model():
     Path("chats.jsonl").write_text("\n".join(map(json.dumps, records)))
     assert "generated_text" in shell(on_tiny_base(CHAT, "llama", "model.max_position_embeddings=256"))
     best = json.loads(Path("runs/chat/sweep.json").read_text())["points"][0]
-    assert best["folder"] == "adjust_learning_rate=3" and Path("chat.html").is_file()
+    assert best["folder"] == "learning_rate_scale=3" and Path("chat.html").is_file()
     ids = load("base").lm_head.weight.new_ones(1, 4).long()
     exported = transformers.AutoModelForCausalLM.from_pretrained("chat_model")(ids).logits
     assert exported.allclose(load(f"runs/chat/{best['folder']}").logits(ids), atol=1e-5)

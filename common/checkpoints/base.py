@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from modelzoo.common.best import resolve_best
 from modelzoo.common.checkpoints.conversion import Converted
 from modelzoo.common.checkpoints.file import Checkpoint, description_of, dtype_named, is_ours
 from modelzoo.common.checkpoints.foreign import Foreign, open_foreign
@@ -138,7 +139,7 @@ class WithBase(Checkpoint):
 
     def _open_base(self, location: str) -> Checkpoint | Foreign:
         record = self.header["base"]
-        path = Path(location).expanduser()
+        path = resolve_best(location)
         if saved := checkpoints_in(path):  # a model directory stands for the base's file in it
             path = next((one for one in saved if one.name == Path(record["location"]).name), saved[-1])
         try:

@@ -18,7 +18,7 @@ from modelzoo import __version__
 from modelzoo.common.checkpoints import nested
 from modelzoo.common.mdl_file import FORMAT_VERSION, MdlFile, checksum
 from modelzoo.errors import InputError
-from modelzoo.files import atomic
+from modelzoo.files import as_read_back, atomic
 
 _DTYPES = {
     "bool": "BOOL", "uint8": "U8", "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64", "uint16": "U16",
@@ -201,7 +201,7 @@ class Checkpoint(MdlFile):
         """Whether `write` would write what this file has already. Every tensor is read, as it would be there."""
         found = {name: tensor_checksum(read(tensors[name])) for name in write_order(tensors)}
         stored = {name: entry[-1] for name, entry in self.header["tensors"].items()}
-        return found == stored and json.loads(json.dumps(description)).items() <= self.header.items()
+        return found == stored and as_read_back(description).items() <= self.header.items()
 
     def verify(self) -> None:
         for name in self.header["tensors"]:

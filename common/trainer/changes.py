@@ -17,7 +17,7 @@ from modelzoo.errors import InputError
 Changes = dict[KeyPath, str]  # each key's old and new value, as text
 
 _ONLY_PLACES = ("model_dir", "checkpoint_path", "load_checkpoint_states")
-_ONLY_SPEED = ("num_workers", "prefetch_factor", "persistent_workers", "micro_batch_size")
+ONLY_SPEED = ("num_workers", "prefetch_factor", "persistent_workers", "micro_batch_size")
 _ONLY_LOGS = ("log_summaries", "log_loss_scale")
 _ROUNDING_KEYS = ("target_device", "cs_ip", "precision_opt_level")  # they matter in 16 bits; in float32 devices agree
 _DECIDING_KEYS = ("seed", "steps_per_epoch")  # the other keys of `RunConfig` say where, how long, and what to log
@@ -108,16 +108,17 @@ def refuse_other_run(spec: RunSpec, checkpoint: Checkpoint, changes: Changes, in
     if stored_class and spec.model.class_name:
         found |= differences(stored_class, spec.model.class_name, ("the model's class",))
     if found:
+        raised = "--max_steps or early_stopping_patience" if spec.config.early_stopping_patience else "--max_steps"
         raise InputError(
             f"{spec.model_dir} holds a run that finished at step {checkpoint.step}, and this one differs from it:"
-            f"{listed(found)}\nChoose another --model_dir for a new run, or raise --max_steps to train that one on."
+            f"{listed(found)}\nChoose another --model_dir for a new run, or raise {raised} to train that one on."
         )
 
 
 def _changes_training(path: KeyPath, spec: RunSpec) -> bool:
     section, key = path[0], path[1] if path[1:] else None
     if section != "runconfig":
-        return section in ("model", "optimizer", "sparsity", "train_input") and key not in _ONLY_SPEED + _ONLY_LOGS
+        return section in ("model", "optimizer", "sparsity", "train_input") and key not in ONLY_SPEED + _ONLY_LOGS
     is_scripts_own_flag = key not in RunConfig.model_fields
     return is_scripts_own_flag or key in _DECIDING_KEYS or (key in _ROUNDING_KEYS and spec.precision.mixed_precision)
 

@@ -16,7 +16,7 @@ from modelzoo.common.trainer.starting import Start
 from modelzoo.common.trainer.stream import length_of
 from modelzoo.console import log
 from modelzoo.errors import InputError, MissingData
-from modelzoo.files import write_json
+from modelzoo.files import as_read_back, write_json
 
 # metrics.jsonl also takes what `--mode eval` finds on other data, so a run's own result has a file of its own.
 LAST_EVALUATION = "last_evaluation.json"
@@ -135,7 +135,7 @@ def _last_evaluation(spec: RunSpec, checkpoint: Checkpoint, inputs: Inputs | Non
 
 def _evaluation_params(params: Mapping[str, Any]) -> dict[str, Any]:
     chosen = {"eval_input": params.get("eval_input"), "eval_steps": params["runconfig"].get("eval_steps")}
-    return json.loads(json.dumps(chosen))  # as it reads back from the file
+    return as_read_back(chosen)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,22 +1,31 @@
 """`keep_best` and `early_stopping_patience` during a run."""
 
-import json
 import math
 from collections.abc import Callable
 
 from modelzoo.common.best import Evaluation, Goal, Standing, best_checkpoint
 from modelzoo.common.mdl_file import checkpoint_path
 from modelzoo.common.trainer import saving
+from modelzoo.common.trainer.changes import ONLY_SPEED
 from modelzoo.common.trainer.inputs import Inputs
 from modelzoo.common.trainer.run import Run
 from modelzoo.common.trainer.run_spec import RunSpec
 from modelzoo.common.trainer.starting import Start
 from modelzoo.console import log
 from modelzoo.errors import InputError, count, suggest
+from modelzoo.files import as_read_back
 
 
 def _basis(spec: RunSpec, inputs: Inputs) -> object:
-    return json.loads(json.dumps([inputs.evaluation_fingerprints, spec.config.eval_steps]))  # as it reads back
+    """All that decides which samples an evaluation sees."""
+    fingerprints, steps = inputs.evaluation_fingerprints, spec.config.eval_steps
+    ignored = {*ONLY_SPEED, *(["data_dir"] if fingerprints else []), *([] if steps else ["batch_size"])}
+    given = spec.resolved.get("eval_input") or {}
+    sections = [
+        {key: value for key, value in section.items() if key not in ignored}
+        for section in (given if isinstance(given, list) else [given])
+    ]
+    return as_read_back([fingerprints, steps, sections])
 
 
 def has_stopped_early(spec: RunSpec, start: Start, inputs: Callable[[], Inputs]) -> bool:
@@ -35,8 +44,11 @@ class BestKeeper:
     def __init__(self, run: Run) -> None:
         self.model_dir, self.config, self.leads = run.spec.model_dir, run.spec.config, run.device.ranks.leads
         self.goal = self.config.goal if run.inputs.evaluation else None
+        every = self.config.eval_frequency  # the integer 1 is every step
         if self.config.goal and not self.goal:
             log.warning("This run does not evaluate, so keep_best and early_stopping_patience have no effect.")
+        elif self.config.early_stopping_patience and isinstance(every, float) and every == 1:
+            log.warning("The run evaluates only at its end, so it cannot stop early. Set runconfig.eval_frequency.")
         self._stored = Standing.read(self.model_dir)
         run.device.ranks.wait()  # all have read it before the first writes
         self.standing = Standing(self.goal or Goal("loss", "min"), _basis(run.spec, run.inputs))
@@ -46,15 +58,20 @@ class BestKeeper:
         if (stored := self._stored) is None:
             return
         stored.evaluations = [one for one in stored.evaluations if one.step <= step]
-        if not self.goal or (stored.goal, stored.basis) == (self.standing.goal, self.standing.basis):
+        if self.leads:
+            stored.write(self.model_dir)
+            self._delete_former_bests(stored, step)
+        if (stored.goal, stored.basis) == (self.standing.goal, self.standing.basis):
             self.standing = stored
-        elif self.leads and (former := best_checkpoint(self.model_dir)):
+
+    def _replace_other_search(self) -> None:
+        """Only once the new metric has been found, so that a misspelt one loses nothing."""
+        stored, self._stored = self._stored, None
+        if stored and stored is not self.standing and self.leads and (former := best_checkpoint(self.model_dir)):
             saving.protect_from_pruning(former, f"was the best by {stored.goal.metric}")
             log.warning(
                 "The metric or the evaluation data has changed, so the best is sought afresh. %s stays.", former
             )
-        if self.leads:
-            self.standing.write(self.model_dir)
 
     def lacks(self, step: int) -> bool:
         return bool(self.goal) and all(one.step != step for one in self.standing.evaluations)
@@ -74,25 +91,26 @@ class BestKeeper:
                 f"runconfig.keep_best: the evaluation has no metric {self.goal.metric!r}. "
                 f"{suggest(self.goal.metric, metrics)} Step {step} is saved, so the run can carry on."
             )
+        self._replace_other_search()
         value = metrics[name] if math.isfinite(metrics[name]) else None
         earlier = [one for one in self.standing.evaluations if one.step != step]
         self.standing.evaluations = [*earlier, Evaluation(step, value, is_extra=not is_saved)]
         if self.leads:
             self.standing.write(self.model_dir)
-        if not self.standing.waited or self.is_exhausted:
+        is_best = self.standing.waited == 0
+        if is_best or self.is_exhausted:
             save()
-        if self.leads and not self.standing.waited:
-            self._delete_former_bests(step)
+        if is_best and self.leads:
+            self._delete_former_bests(self.standing, step)
         if self.is_exhausted:
-            waited = count(self.standing.waited, "evaluation")
-            log.info("Stopping early: %s has not improved in %s.", name, waited)
+            log.info("Stopping early: %s has not improved in %s.", name, count(self.standing.waited, "evaluation"))
 
-    def _delete_former_bests(self, step: int) -> None:
-        for one in self.standing.evaluations[:-1]:
-            if one.is_extra:
-                saving.delete_unless_protected(checkpoint_path(self.model_dir, one.step))
-        if self.config.max_checkpoints:
-            saving.prune(checkpoint_path(self.model_dir, step), self.config.max_checkpoints)
+    def _delete_former_bests(self, standing: Standing, step: int) -> None:
+        newest, best = checkpoint_path(self.model_dir, step), best_checkpoint(self.model_dir)
+        for path in {checkpoint_path(self.model_dir, extra) for extra in standing.extra_steps} - {newest, best}:
+            saving.delete_unless_protected(path)
+        if self.config.max_checkpoints and newest.is_file():  # a callback may have moved it
+            saving.prune(newest, self.config.max_checkpoints)
 
     def note_regular_save(self, step: int) -> None:
         """A checkpoint that the user would have had anyway is not ours to delete."""

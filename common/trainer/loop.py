@@ -161,6 +161,8 @@ class Trainer:
                     self._agree_on_stop(requests)
                 if evaluates and not self.signal:
                     self.evaluate(requests)
+                    if self.best.is_exhausted and not logs:  # this has turned out to be the last step
+                        self.log(loss, values, collected)
             if self._stopping and self.step > self.run.start.step:
                 self.save()
                 self.best.note_regular_save(self.step)

@@ -73,7 +73,8 @@ class LoraTraining:
         ranks = self.device.ranks
         reason = f"is the base of the LoRA run in {self.spec.model_dir.resolve()}"
         is_marked = ranks.max(int(ranks.leads and protect_from_pruning(path, reason)))
-        if is_marked or not source.params.get("runconfig", {}).get("max_checkpoints"):
+        pruning_keys = ("max_checkpoints", "keep_best", "early_stopping_patience")
+        if is_marked or not any(map(source.params.get("runconfig", {}).get, pruning_keys)):
             return True
         log.warning(
             "%s may be pruned by its run, and its folder cannot be written to prevent that, so each checkpoint holds "

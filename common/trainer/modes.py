@@ -1,7 +1,6 @@
 """One run from start to end: lock the model directory, open the device, build, and do what the mode asks."""
 
 import logging
-import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -42,6 +41,7 @@ from modelzoo.console import log
 from modelzoo.device import Device, DeviceOptions, EmulatorOptions, open_device, optimizer_slots, publish_numerics
 from modelzoo.errors import InputError, ModelZooError
 from modelzoo.files import locked, write_text
+from modelzoo.process import is_first_rank
 
 
 def execute(spec: RunSpec, callbacks: Sequence[Callback]) -> Results:
@@ -132,7 +132,7 @@ def _device_for(spec: RunSpec) -> Iterator[Device]:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(spec.config.threads)
         stack.enter_context(nestable_batches())
-        if os.environ.get("RANK", "0") == "0":
+        if is_first_rank():
             stack.enter_context(locked(spec.model_dir, "Wait for it, or choose another --model_dir."))
         device = stack.enter_context(closing(open_device(name, _device_options(spec))))
         stack.callback(publish_numerics, device, spec.model_dir)

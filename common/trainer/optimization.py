@@ -67,7 +67,7 @@ class Optimization:
         if self.taken_over:
             return float(self.optimizer.param_groups[min(self.taken_over)].get("lr") or 0)
         general, *tagged = self.schedules
-        return (tagged[0] if tagged else general).lr_at(step)
+        return (tagged[0] if tagged else general).lr_at(step) * self.recipe.config.learning_rate_scale
 
     def ends_at_zero(self, step: int, last_step: int) -> bool:
         """Whether the last steps learn nothing. A larger `max_steps` does not stretch a schedule that has ended."""

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from modelzoo.common.best import best_checkpoint
+from modelzoo.common.best import Standing, best_checkpoint
 from modelzoo.common.checkpoints import file
 from modelzoo.common.checkpoints.base import Base
 from modelzoo.common.checkpoints.shares import write_together
-from modelzoo.common.mdl_file import LORA_FORMAT_VERSION, checkpoints_in
+from modelzoo.common.mdl_file import LORA_FORMAT_VERSION, checkpoint_path, checkpoints_in
 from modelzoo.device import Device
 from modelzoo.errors import RunError
 
@@ -95,10 +95,15 @@ def set_aside_damaged(path: Path) -> None:
 
 
 def prune(newest: Path, keep: int) -> None:
-    """Delete all but the best, and the `keep` that end with `newest`. Any later ones are damaged, and stay as evidence."""
-    paths, best = checkpoints_in(newest.parent), best_checkpoint(newest.parent)
-    up_to_newest = paths[: paths.index(newest) + 1]
-    for path in up_to_newest[:-keep]:
+    """Delete all but the best, and the `keep` that end with `newest`. Any later ones are damaged, and stay as evidence.
+
+    Those that were written only for being the best do not count, since `keep_best` deletes them by itself.
+    """
+    folder = newest.parent
+    paths, best, standing = checkpoints_in(folder), best_checkpoint(folder), Standing.read(folder)
+    extras = {checkpoint_path(folder, step) for step in (standing.extra_steps if standing else ())}
+    counted = [path for path in paths[: paths.index(newest) + 1] if path not in extras]
+    for path in counted[:-keep]:
         if path != best:
             delete_unless_protected(path)
 
@@ -111,7 +116,7 @@ def delete_unless_protected(path: Path) -> None:
 def protect_from_pruning(path: Path, reason: str) -> bool:
     """Leave a note beside a checkpoint that must stay. Returns whether it is there."""
     marker = _keep_marker(path)
-    line = f"{path.name} {reason}, so max_checkpoints does not delete it.\n"
+    line = f"{path.name} {reason}, so its run does not delete it.\n"
     with suppress(OSError), marker.open("a+", encoding="utf-8") as notes:
         notes.seek(0)
         if line not in notes.readlines():

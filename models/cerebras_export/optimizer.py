@@ -30,6 +30,10 @@ def vendor_optimizer(job: Job) -> dict[str, Any]:
         return {}
     if recipe.name == "Muon":
         raise InputError("The vendor's Muon trains only matrices. Export with --params FILE that names AdamW.")
+    if (scale := recipe.config.learning_rate_scale) != 1:
+        raise InputError(
+            f"The vendor has no learning_rate_scale. Export with --params FILE whose rates are {scale:g} times as large instead."
+        )
     name, given = vendor_name(recipe.name), job.params["optimizer"]
     known = ARGUMENTS[name].split()
     if lacking := [key for key, value in recipe.arguments.items() if key not in known and value and key in given]:

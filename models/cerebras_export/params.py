@@ -60,6 +60,9 @@ def _model(job: Job) -> dict[str, Any]:
     section = {"name": _model_name(job), **{key: values[key] for key in keys}, **vendor.settings}
     section = {key: value for key, value in section.items() if value is not None or fields[key].default is not None}
 
+    if extra := section.get("pos_scaling_extra_args"):  # those of the other kinds of scaling
+        section["pos_scaling_extra_args"] = {key: value for key, value in extra.items() if value is not None}
+
     if not given.get("mixed_precision"):
         job.remarks.append("The job is in float32, and the hardware will switch mixed precision on.")
     harness = {key: given[key] for key in ("mixed_precision", "fp16_type", LORA_KEY) if key in given}
@@ -122,7 +125,8 @@ def _callbacks(job: Job) -> list[dict[str, Any]]:
         section = job.params.get(name) or {}
         section = section[0] if isinstance(section, list) else section
         if (size := section.get("micro_batch_size", "auto")) not in ("auto", "explore"):
-            callbacks.append({flags: {_MICRO_BATCH: None if size == "disable" else size}})
+            size = min(size, section.get("batch_size", size)) if isinstance(size, int) else None
+            callbacks.append({flags: {_MICRO_BATCH: size}})
     if config.get("max_checkpoints"):
         callbacks.append({"KeepNCheckpoints": {"n": config["max_checkpoints"]}})
     if config.get("check_loss_values") is False:

@@ -54,7 +54,7 @@ class Eager(Device):
     ) -> Compiled:
         limits = [self._limit(workload) for workload in workloads]
         if self.host.type == "cuda":  # the ranks' GPUs may differ, and a checkpoint stores one size
-            limits = [-self.ranks.max(-(limit or sys.maxsize)) for limit in limits]
+            limits = [self.ranks.min(limit or sys.maxsize) for limit in limits]
         return Compiled([None if limit == sys.maxsize else limit for limit in limits], None)
 
     def _limit(self, workload: Workload) -> int | None:

@@ -51,8 +51,8 @@ def rows_that_fit(outline: nn.Module, workload: Workload, room: Room) -> int | N
         return None
     graph, batch_size = program.graph, program.batch.size
     trained = sum(weight.numel() for weight in outline.parameters() if weight.requires_grad)
-    # The optimizer's state stays during an evaluation.
-    state_bytes = 4 * (graph.parameter_count + trained * (workload.training + room.optimizer_slots))
+    gradient_copies = 1 if workload.training else 0  # the optimizer's state stays during an evaluation too
+    state_bytes = 4 * (graph.parameter_count + trained * (gradient_copies + room.optimizer_slots))
     cast_bytes = 2 * graph.parameter_count * room.is_mixed  # autocast keeps a 16-bit copy of each weight
     free = USABLE_SHARE * room.total_bytes - (state_bytes + cast_bytes) / room.shards
     free -= 4 * trained * room.has_spare_gradients

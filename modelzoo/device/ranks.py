@@ -30,6 +30,9 @@ class Ranks:
     def max(self, number: int) -> int:
         return number if self.size == 1 else int(self.rows(torch.tensor(number)).max())
 
+    def min(self, number: int) -> int:
+        return -self.max(-number)
+
     def wait(self) -> None:
         """Until every rank is here."""
         self.max(0)

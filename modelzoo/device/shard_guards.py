@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from modelzoo.device.ranks import Ranks
-from modelzoo.device.torch_internals import gradient_hooks, write_count
+from modelzoo.device.torch_internals import gradient_hooks, has_post_accumulate_hooks, write_count
 from modelzoo.errors import InputError, RunError
 
 USE_DDP = "or set distributed_strategy to ddp."
@@ -18,7 +18,7 @@ def check_shardable(model: nn.Module) -> None:
     for name, weight in model.named_parameters():
         if not weight.dim():
             raise InputError(f"FSDP cannot shard {name}, which has no axis. Give it the shape [1], or use ddp.")
-        if gradient_hooks(weight):
+        if gradient_hooks(weight) or has_post_accumulate_hooks(weight):
             raise InputError(
                 f"{name} has a gradient hook, which FSDP would never call. Edit the gradients in a callback's "
                 f"on_before_update, {USE_DDP}"

@@ -14,9 +14,11 @@ from hypothesis import strategies as st
 from modelzoo import models
 from modelzoo.cli.main import main
 from modelzoo.common import comparing, curves, sweep
+from modelzoo.common.best import resolve_best
 from modelzoo.common.trainer import Results
 from modelzoo.common.trainer.loop import Trainer
 from modelzoo.errors import InputError
+from modelzoo.models.own_code import model_fn_in
 
 MNIST = [
     "run",
@@ -60,6 +62,14 @@ def test_a_sweep_resumes_passes_a_point_that_diverges_and_ranks(monkeypatch, cap
     assert ranking() == [("0.1", "16", "done"), ("1e-6", "16", "done"), ("1e30", "16", "diverged")]
     assert "The best is in grid/batch_size=16,learning_rate=0.1" in capsys.readouterr().out
 
+    main([word for word in command if word != "CPU"] + ["--compile_only"])
+    assert resolve_best("grid/best") == Path("grid", steps[0], "checkpoint_6.mdl")
+
+    main([*MNIST, *SGD, "--sweep", "optimizer.learning_rate=1e-9", "--sweep", "train_input.batch_size=16"])
+    with pytest.raises(SystemExit, match="2"):
+        main([*command, "--set", "model.depth=3"])
+    assert [row[0] for row in ranking()] == ["0.1", "1e-6", "1e-9", "1e30"]
+
     main([*MNIST, *SGD, "--set", "optimizer.learning_rate=0.1", "--set", "train_input.batch_size=16", "-o", "alone"])
     assert Results(Path("grid", steps[0])).losses == Results(Path("alone")).losses
 
@@ -100,6 +110,15 @@ def test_values_are_split_whole_and_each_gets_a_folder_of_its_own(values):
     assert [point.values["model.key"] for point in points] == values
     names = {point.name for point in points}
     assert len(names) == len(values) and all(Path(name).name == name and len(name) <= 120 for name in names)
+
+
+def test_scaling_the_rate_keeps_mups_factors_and_shows_in_the_log():
+    mup = ("model.mup_base_hidden_size=8", "model.mup_base_filter_size=32")
+    scaled, doubled = (
+        train("gpt2", tiny("gpt2", *mup, setting, exact=True), 3, mode="train")
+        for setting in ("optimizer.learning_rate_scale=2", "optimizer.learning_rate=0.1")
+    )
+    assert scaled.losses == doubled.losses and scaled.history[0]["lr"] == doubled.history[0]["lr"] == 0.1
 
 
 def test_compare_keeps_users_text_as_text(capsys):
@@ -180,16 +199,12 @@ if {guard}:
 """
 
 
-@pytest.mark.parametrize(
-    "guard, model_fn, suffix",
-    [
-        ("__name__ == '__main__'", "Net", ""),
-        ("True", "make", ""),
-        ("__name__ == '__main__'", "lambda p: make(p)", ":make"),
-    ],
-)
-def test_a_lone_script_gives_its_model_without_running(guard, model_fn, suffix):
-    Path("train.py").write_text(SCRIPT.format(guard=guard, model_fn=model_fn))
+GUARD = "__name__ == '__main__'"
+
+
+@pytest.mark.parametrize("model_fn, suffix", [("Net", ""), ("lambda p: make(p)", ":make")])
+def test_a_lone_script_gives_its_model_without_running(model_fn, suffix):
+    Path("train.py").write_text(SCRIPT.format(guard=GUARD, model_fn=model_fn))
     Path("params.yaml").write_text("model: {width: 3}\noptimizer: {optimizer_type: SGD}\nrunconfig: {max_steps: 2}")
     python("train.py", "--params", "params.yaml", "--sweep", "its own")
     Path("ran").unlink()
@@ -199,3 +214,16 @@ def test_a_lone_script_gives_its_model_without_running(guard, model_fn, suffix):
     main(["convert", "model_dir", "copy.mdl", "--model", f"train.py{suffix}"])
     first, second = (models.load(source, model_fn=f"train.py{suffix}") for source in ("model_dir", "copy.mdl"))
     assert torch.equal(first.layer.weight, second.layer.weight) and not Path("ran").exists()
+
+    Path("train.py").write_text("open('ran', 'w').close()" + SCRIPT.format(guard="True", model_fn=model_fn))
+    with pytest.raises(InputError, match="would start a run"):
+        models.load("model_dir", model_fn=f"train.py{suffix}")
+    assert not Path("ran").exists()
+
+
+def test_two_scripts_each_get_their_own_neighbours():
+    for folder in map(Path, "xy"):
+        folder.mkdir()
+        (folder / "own_net.py").write_text(f"def build_model(params): return {folder.name!r}")
+        (folder / "train.py").write_text("from own_net import build_model")
+    assert [model_fn_in(f"{folder}/train.py")({}) for folder in "xy"] == ["x", "y"]

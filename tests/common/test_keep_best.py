@@ -10,6 +10,7 @@ from helpers import Line, fit, points, tiny, train
 from modelzoo.cli.main import main
 from modelzoo.common.best import Goal, Standing
 from modelzoo.common.checkpoints import Checkpoint
+from modelzoo.common.data.tokenizer import load_tokenizer
 from modelzoo.common.mdl_file import checkpoints_in
 from modelzoo.common.pytorch.metrics import MeanMetric
 from modelzoo.common.trainer import keeping_best
@@ -51,6 +52,8 @@ def kept(folder="out"):
         ({}, [4, 8]),
         ({"checkpoint_steps": 1, "max_checkpoints": 2}, [4, 7, 8]),
         ({"checkpoint_steps": 3}, [3, 4, 6, 8]),
+        ({"checkpoint_steps": 3, "max_checkpoints": 2}, [4, 6, 8]),
+        ({"checkpoint_steps": 3, "max_checkpoints": 2, "keep_best": "score:max"}, [6, 8]),
         ({"checkpoint_steps": 2}, [2, 4, 6, 8]),
         ({"keep_best": "eval/score:max", "checkpoint_steps": 1, "max_checkpoints": 1}, [8]),
     ],
@@ -61,7 +64,8 @@ def test_the_best_stays_and_former_bests_do_not_pile_up(flags, steps, device):
 
 
 def test_a_run_that_stopped_early_stays_stopped_until_it_gets_more_patience(capsys):
-    first = run(early_stopping_patience=3, max_steps=10)
+    first = run(early_stopping_patience=3, max_steps=10, log_steps=5)
+    assert [record["step"] for record in first.history if record["mode"] == "train"] == [5, 7]
     again = run(early_stopping_patience=3, max_steps=10)
     assert (first.step, again.step, again.model, again.metrics) == (7, 7, None, first.metrics) and kept() == [4, 7]
     assert "Raise runconfig.early_stopping_patience" in capsys.readouterr().out
@@ -97,7 +101,7 @@ def test_a_kill_at_any_write_changes_nothing(owner, method, checkpoint_steps, mo
                 assert fatal > 2
         resumed = run(**flags, model_dir=f"cut{fatal}")
         assert (resumed.step, resumed.losses, resumed.metrics) == (7, whole.losses, whole.metrics)
-        assert resumed.best_checkpoint.name == "checkpoint_4.mdl"
+        assert resumed.best_checkpoint.name == "checkpoint_4.mdl" and kept(f"cut{fatal}") == kept() == [4, 7]
 
 
 def test_the_best_outlives_a_resume_without_the_key_or_with_another(capsys):
@@ -105,6 +109,19 @@ def test_the_best_outlives_a_resume_without_the_key_or_with_another(capsys):
     assert run(keep_best=None, max_steps=6, max_checkpoints=1).best_checkpoint.name == "checkpoint_4.mdl"
     run(keep_best="score:max", max_checkpoints=1)
     assert kept() == [4, 8] and "sought afresh" in capsys.readouterr().out
+
+
+def test_other_evaluation_data_starts_the_search_afresh_and_a_typo_does_not(capsys):
+    run(max_steps=6)
+    with pytest.raises(InputError, match="no metric"):
+        run(keep_best="scor:min", max_steps=7)
+    assert run(max_steps=7).best_checkpoint.name == "checkpoint_4.mdl"
+    other = fit(
+        Scripted, points, "eval_input.rows=8", evaluate=points, keep_best="score:min", eval_frequency=1, model_dir="out"
+    )
+    assert (
+        other.best_checkpoint.name == "checkpoint_7.mdl" and 4 in kept() and "sought afresh" in capsys.readouterr().out
+    )
 
 
 def test_a_misspelt_metric_costs_no_training():
@@ -135,6 +152,8 @@ def test_every_command_can_ask_for_the_best(capsys):
     assert best.name != "checkpoint_4.mdl"
     main(["convert", "out/best", "copy.mdl"])
     main(["generate", "out/best", "--max_new_tokens", "2"])
+    main(["inspect", "out/best"])
+    assert f"{best}: checkpoint" in capsys.readouterr().out and load_tokenizer("out/best").vocab_size == 1024
     for source in ("out/best", "copy.mdl"):
         torch.testing.assert_close(load(source).state_dict(), load(best).state_dict())
     assert train("gpt2", params, mode="eval", checkpoint_path="out/best").checkpoint == best

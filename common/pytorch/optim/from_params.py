@@ -43,8 +43,10 @@ class OptimizerConfig(Section):
     """SGD, SGDM, RMSprop, Adadelta, Adagrad, Adam, AdamW, Adamax, NAdam, RAdam, ASGD, Rprop, Lamb, Lion, Muon or Adafactor."""
     learning_rate: Any = 0.1
     """A number, a schedule, or a list of schedules that run in turn."""
+    learning_rate_scale: Rate = 1.0
+    """Multiplies every rate, with its schedule and its other factors. It is the key to sweep."""
     adjust_learning_rate: dict[str, Rate] = {}
-    """Factors on the rate, by the model's group names or by globs over parameter names."""
+    """Factors on the rate, by the model's group names or by globs over parameter names. They replace muP's."""
     params: list[Tag] = []
     """Tags for parameters: `{params: glob, tag: name}`."""
     tagged_schedulers: list[dict[str, Any]] = []

@@ -40,7 +40,7 @@ def undecayed_weights(model: nn.Module) -> set[nn.Parameter]:
     return biases | {weight for norm in norms for weight in norm.parameters()}
 
 
-_OUTPUT_NAME = re.compile(r"(head|classifier|output|output_layer)$")
+_OUTPUT_NAME = re.compile(r"(head|classifier|(^|\.)output(_layer)?)$")
 
 
 def table_weights(model: nn.Module) -> set[nn.Parameter]:
@@ -97,7 +97,8 @@ def parameter_groups(model: nn.Module, recipe: Recipe, rate_groups: RateGroups) 
             continue
         undecayed = weight in without_decay
         tags = tuple(sorted({tag for tag, names in tagged if name in names}))
-        settings = {"params": [], "adjust_learning_rate": factors[name], "tags": tags}
+        factor = factors[name] * recipe.config.learning_rate_scale
+        settings = {"params": [], "adjust_learning_rate": factor, "tags": tags}
         if undecayed and "weight_decay" in recipe.arguments:
             settings["weight_decay"] = 0.0
         if weight in tables:
