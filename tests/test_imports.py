@@ -33,7 +33,8 @@ def test_no_module_imports_itself_through_others():
 
 def test_model_folders_import_only_the_modules_for_forks():
     """A folder reaches its own files by relative imports alone, or a copy would run ours."""
-    files = [path for path in (ROOT / "models").glob("*/**/*.py") if path.parent.name != "tf"]
+    folders = [model.parent for model in (ROOT / "models").glob("*/model.py")]
+    files = [path for folder in folders for path in folder.rglob("*.py") if path.parent.name != "tf"]
     imported = {name for path in files for name in absolute_imports(path)}
     assert {name for name in imported if name.split(".")[0] in ("modelzoo", "models", "common")} == FOR_FORKS
 

@@ -94,7 +94,7 @@ class Reporter:
         made: dict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
         for summary in summaries:
             made[summary.kind, summary.name].append(torch.as_tensor(summary.value).float().cpu().numpy())
-        taken = {"mode", "step", *values, OTHER_WEIGHTS}
+        taken = {"mode", "step", *values, *amounts, OTHER_WEIGHTS}
         for (kind, name), parts in made.items():
             if kind == "scalar":  # one that was made several times in the step is averaged
                 values = values | {f"summary/{name}" if name in taken else name: float(np.mean(parts))}
@@ -103,7 +103,7 @@ class Reporter:
             return record
 
         log.info("%s", describe(record))
-        line = record | without_nan(amounts | values) | ({OTHER_WEIGHTS: other_weights} if other_weights else {})
+        line = record | without_nan(values | amounts) | ({OTHER_WEIGHTS: other_weights} if other_weights else {})
         with (self.model_dir / "metrics.jsonl").open("a") as file:
             file.write(json.dumps(line) + "\n")
         curves = f"{mode}_other" if other_weights else mode
