@@ -145,7 +145,15 @@ def test_logs_and_summaries(device):
     )
     batches = [x for x, _ in points({"batch_size": 10})]
     assert [record["step"] for record in results.history] == [3, 6, 8]
-    assert list(results.history[0]) == ["mode", "step", "loss", "lr", "samples_per_sec", "inputs/mean", "samples_per_step"]
+    assert list(results.history[0]) == [
+        "mode",
+        "step",
+        "loss",
+        "lr",
+        "samples_per_sec",
+        "inputs/mean",
+        "samples_per_step",
+    ]
     assert results.history[0]["inputs/mean"] == pytest.approx(batches[2].mean().item())
     assert np.array_equal(np.load("run/tensors/inputs.train.6.npy"), batches[1])
     events = EventAccumulator("run/train").Reload()
