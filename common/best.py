@@ -93,9 +93,12 @@ class Standing:
         finite = (one for one in self.evaluations if one.value is not None)
         return sorted(finite, key=lambda one: (self.goal.rank(one.value), one.step))
 
-    @property
-    def extra_steps(self) -> set[int]:
-        return {one.step for one in self.evaluations if one.is_extra}
+    def best_checkpoint(self, model_dir: Path) -> Path | None:
+        """An evaluation is listed before its checkpoint is written, so after a kill this is the best that has one."""
+        return next(filter(Path.is_file, (checkpoint_path(model_dir, one.step) for one in self.ranked())), None)
+
+    def extra_checkpoints(self, model_dir: Path) -> set[Path]:
+        return {checkpoint_path(model_dir, one.step) for one in self.evaluations if one.is_extra}
 
     @property
     def waited(self) -> int:
@@ -105,10 +108,8 @@ class Standing:
 
 
 def best_checkpoint(model_dir: Path) -> Path | None:
-    """An evaluation is listed before its checkpoint is written, so after a kill this is the best that has one."""
     standing = Standing.read(model_dir)
-    paths = (checkpoint_path(model_dir, one.step) for one in (standing.ranked() if standing else ()))
-    return next(filter(Path.is_file, paths), None)
+    return standing.best_checkpoint(model_dir) if standing else None
 
 
 def resolve_best(name: str) -> Path:
@@ -118,7 +119,7 @@ def resolve_best(name: str) -> Path:
         return path
     if not checkpoints_in(path.parent):
         return _best_of_sweep(path.parent) if (path.parent / SWEEP_FILE).is_file() else path
-    if (found := best_checkpoint(path.parent)) and (standing := Standing.read(path.parent)):
+    if (standing := Standing.read(path.parent)) and (found := standing.best_checkpoint(path.parent)):
         if found != (first := checkpoint_path(path.parent, standing.ranked()[0].step)):
             log.warning("%s was the best, and is not there. The next best is %s.", first, found.name)
         return found

@@ -5,7 +5,6 @@ Nothing heavy is imported until the flags have been parsed, so `--help` answers 
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,14 @@ from modelzoo.common import input_analysis, plan_request, script_flags, sweep
 from modelzoo.common.trainer import Callback, Results
 from modelzoo.common.trainer.signals import Stopped, stop_requests
 from modelzoo.errors import InputError
-from modelzoo.process import exit_quickly, is_first_rank, keep_freed_memory, spare_memory, without_garbage_collection
+from modelzoo.process import (
+    exit_quickly,
+    is_first_rank,
+    is_only_rank,
+    keep_freed_memory,
+    spare_memory,
+    without_garbage_collection,
+)
 
 if TYPE_CHECKING:
     from modelzoo.common.params.load import Source
@@ -33,7 +39,7 @@ def run_command(
     if str(flags.get("logging")).upper() == "DEBUG":
         console.set_level("DEBUG")
     try:
-        with stop_requests(at_once=os.environ.get("WORLD_SIZE", "1") == "1"):
+        with stop_requests(at_once=is_only_rank()):
             results = _run_tuned(load_code, flags, own_flags, callbacks)
     except Stopped as stop:
         console.log.info("Got %s, and stopped. No training was lost.", stop)

@@ -7,7 +7,6 @@ import hashlib
 import itertools
 import json
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,7 +20,7 @@ from modelzoo.common.trainer import Callback, Results
 from modelzoo.console import aligned, log
 from modelzoo.errors import Diverged, InputError, ModelZooError, RunError, count
 from modelzoo.files import as_read_back, write_json
-from modelzoo.process import is_first_rank
+from modelzoo.process import is_first_rank, is_only_rank
 
 if TYPE_CHECKING:
     from modelzoo.common.trainer.run_spec import RunSpec
@@ -181,7 +180,7 @@ def _run(point: Point, execute: Execute, callbacks: Sequence[Callback]) -> None:
         point.results = replace(execute(point.spec, own_callbacks), model=None)
     except ModelZooError as error:
         # Any other error may be one rank's alone, which would then train the next point with ranks that are still at this one.
-        if os.environ.get("WORLD_SIZE", "1") != "1" and not isinstance(error, Diverged):
+        if not (is_only_rank() or isinstance(error, Diverged)):
             raise
         point.error = error.with_traceback(None)  # whose frames would keep the model in memory
         if isinstance(error, Diverged) and is_first_rank():

@@ -14,6 +14,10 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def is_only_rank() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") == "1"
+
+
 def is_first_rank() -> bool:
     """By torchrun's variable, so also before the ranks have met. A single process is."""
     return os.environ.get("RANK", "0") == "0"

@@ -105,10 +105,8 @@ class Layout:
         for name in write_order(tensors):
             tensor = tensors[name]
             _check_tensor(tensor, name)
-            dtype, end = (
-                _DTYPES[str(tensor.dtype).removeprefix("torch.")],
-                offset + tensor.numel() * tensor.element_size(),
-            )
+            dtype = _DTYPES[str(tensor.dtype).removeprefix("torch.")]
+            end = offset + tensor.numel() * tensor.element_size()
             self.entries[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [offset, end]}
             offset = end
         # Of fixed width, so that the header can be rewritten in place.

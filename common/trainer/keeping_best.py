@@ -1,13 +1,13 @@
 """`keep_best` and `early_stopping_patience` during a run."""
 
-import math
 from collections.abc import Callable
 
-from modelzoo.common.best import Evaluation, Goal, Standing, best_checkpoint
+from modelzoo.common.best import Evaluation, Goal, Standing
 from modelzoo.common.mdl_file import checkpoint_path
 from modelzoo.common.trainer import saving
 from modelzoo.common.trainer.changes import ONLY_SPEED
 from modelzoo.common.trainer.inputs import Inputs
+from modelzoo.common.trainer.results import without_nan
 from modelzoo.common.trainer.run import Run
 from modelzoo.common.trainer.run_spec import RunSpec
 from modelzoo.common.trainer.starting import Start
@@ -67,7 +67,7 @@ class BestKeeper:
     def _replace_other_search(self) -> None:
         """Only once the new metric has been found, so that a misspelt one loses nothing."""
         stored, self._stored = self._stored, None
-        if stored and stored is not self.standing and self.leads and (former := best_checkpoint(self.model_dir)):
+        if stored and stored is not self.standing and self.leads and (former := stored.best_checkpoint(self.model_dir)):
             saving.protect_from_pruning(former, f"was the best by {stored.goal.metric}")
             log.warning(
                 "The metric or the evaluation data has changed, so the best is sought afresh. %s stays.", former
@@ -92,7 +92,7 @@ class BestKeeper:
                 f"{suggest(self.goal.metric, metrics)} Step {step} is saved, so the run can carry on."
             )
         self._replace_other_search()
-        value = metrics[name] if math.isfinite(metrics[name]) else None
+        value = without_nan(metrics)[name]
         earlier = [one for one in self.standing.evaluations if one.step != step]
         self.standing.evaluations = [*earlier, Evaluation(step, value, is_extra=not is_saved)]
         if self.leads:
@@ -106,8 +106,8 @@ class BestKeeper:
             log.info("Stopping early: %s has not improved in %s.", name, count(self.standing.waited, "evaluation"))
 
     def _delete_former_bests(self, standing: Standing, step: int) -> None:
-        newest, best = checkpoint_path(self.model_dir, step), best_checkpoint(self.model_dir)
-        for path in {checkpoint_path(self.model_dir, extra) for extra in standing.extra_steps} - {newest, best}:
+        newest, best = checkpoint_path(self.model_dir, step), standing.best_checkpoint(self.model_dir)
+        for path in standing.extra_checkpoints(self.model_dir) - {newest, best}:
             saving.delete_unless_protected(path)
         if self.config.max_checkpoints and newest.is_file():  # a callback may have moved it
             saving.prune(newest, self.config.max_checkpoints)

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from modelzoo.common.best import Standing, best_checkpoint
+from modelzoo.common.best import Standing
 from modelzoo.common.checkpoints import file
 from modelzoo.common.checkpoints.base import Base
 from modelzoo.common.checkpoints.shares import write_together
-from modelzoo.common.mdl_file import LORA_FORMAT_VERSION, checkpoint_path, checkpoints_in
+from modelzoo.common.mdl_file import LORA_FORMAT_VERSION, checkpoints_in
 from modelzoo.device import Device
 from modelzoo.errors import RunError
 
@@ -100,8 +100,9 @@ def prune(newest: Path, keep: int) -> None:
     Those that were written only for being the best do not count, since `keep_best` deletes them by itself.
     """
     folder = newest.parent
-    paths, best, standing = checkpoints_in(folder), best_checkpoint(folder), Standing.read(folder)
-    extras = {checkpoint_path(folder, step) for step in (standing.extra_steps if standing else ())}
+    paths, standing = checkpoints_in(folder), Standing.read(folder)
+    best = standing.best_checkpoint(folder) if standing else None
+    extras = standing.extra_checkpoints(folder) if standing else set()
     counted = [path for path in paths[: paths.index(newest) + 1] if path not in extras]
     for path in counted[:-keep]:
         if path != best:

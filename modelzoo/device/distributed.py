@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from modelzoo.device.eager import Eager
 from modelzoo.device.host import Inputs, Step
-from modelzoo.device.options import EMULATOR_OPTIONS
+from modelzoo.device.options import EMULATOR_OPTIONS, GPU_OPTIONS
 from modelzoo.device.process_group import Group
 from modelzoo.device.updater import LocalUpdater, Updater
 from modelzoo.errors import RunError
@@ -67,11 +67,7 @@ class Distributed(Eager):
             self._cleanup = cleanup.pop_all()
 
     def idle_options(self) -> tuple[str, ...]:
-        return (
-            EMULATOR_OPTIONS
-            if self.host.type == "cuda"
-            else (*EMULATOR_OPTIONS, "allow_tf32", "cudnn_benchmark", "sync_batchnorm")
-        )
+        return EMULATOR_OPTIONS if self.host.type == "cuda" else (*EMULATOR_OPTIONS, *GPU_OPTIONS, "sync_batchnorm")
 
     def _with_sync_batchnorm(self, model: nn.Module) -> nn.Module:
         wanted = self.options.sync_batchnorm and self.host.type == "cuda"

@@ -16,7 +16,7 @@ from modelzoo.device.blocks import blocks_of
 from modelzoo.device.emulator.compiler.cache import PlanCache
 from modelzoo.device.host import Inputs, Step
 from modelzoo.device.kernels.chunked_loss import compiling_loss
-from modelzoo.device.options import DeviceOptions
+from modelzoo.device.options import GPU_OPTIONS, DeviceOptions
 from modelzoo.device.torch_internals import allowing_recompiles, has_fast_bfloat16, module_hooks
 from modelzoo.device.transforms import TransformChain
 from modelzoo.device.updater import LocalUpdater, Updater
@@ -156,7 +156,7 @@ class CPU(Eager):
             )
 
     def idle_options(self) -> tuple[str, ...]:
-        return (*super().idle_options(), "allow_tf32", "cudnn_benchmark")
+        return (*super().idle_options(), *GPU_OPTIONS)
 
 
 class GPU(Eager):

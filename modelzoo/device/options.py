@@ -15,7 +15,8 @@ EMULATOR_OPTIONS = (
     "precision_opt_level",
     "weight_store",
 )
-EAGER_OPTIONS = ("torch_compile", "allow_tf32", "cudnn_benchmark", "distributed_strategy", "sync_batchnorm")
+GPU_OPTIONS = ("allow_tf32", "cudnn_benchmark")
+EAGER_OPTIONS = ("torch_compile", *GPU_OPTIONS, "distributed_strategy", "sync_batchnorm")
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,8 @@ def table_weights(model: nn.Module) -> set[nn.Parameter]:
     tables: list[nn.Module] = [
         module for module in model.modules() if isinstance(module, nn.Embedding | VocabularyHead)
     ]
-    in_blocks = {module for block in blocks_of(model) for module in block.modules()}
+    blocks = blocks_of(model)
+    in_blocks = {module for block in blocks for module in block.modules()}
     tables += [
         module
         for path, module in model.named_modules()
@@ -60,8 +61,7 @@ def table_weights(model: nn.Module) -> set[nn.Parameter]:
     ]
     has_output = not all(isinstance(table, nn.Embedding) for table in tables)
     last = [module for module in model.modules() if list(module.parameters(recurse=False))][-1]
-    blocks = (block for block in blocks_of(model) if block is not last)
-    if not has_output and isinstance(last, nn.Linear) and not any(last in block.modules() for block in blocks):
+    if not has_output and isinstance(last, nn.Linear) and (last in blocks or last not in in_blocks):
         tables.append(last)
     return {weight for table in tables for weight in table.parameters(recurse=False)}
 
